@@ -1,0 +1,56 @@
+"""Runs the one suite on the back end that `--backend` names.
+
+Triton's interpreter cannot share a process with its compiler, so each back end is a pytest run of its own.
+"""
+
+import os
+
+import pytest
+import torch
+
+ENVIRONMENTS = {
+    "cpu": {},
+    "interpreter": {"MPT_BACKEND": "triton", "TRITON_INTERPRET": "1"},
+    "cuda": {},
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", choices=list(ENVIRONMENTS), default="cpu")
+
+
+def pytest_configure(config):
+    backend = config.getoption("backend")
+    if backend == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError("--backend=cuda needs a GPU that torch can see")
+    for name in ("MPT_BACKEND", "TRITON_INTERPRET"):
+        os.environ.pop(name, None)
+    os.environ.update(ENVIRONMENTS[backend])
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that takes `device` runs on every back end, any other with "cpu"; a `backends` mark overrides."""
+    backend = config.getoption("backend")
+
+    def runs_here(item):
+        if mark := item.get_closest_marker("backends"):
+            return backend in mark.args
+        return backend == "cpu" or "device" in item.fixturenames
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
+    items[:] = filter(runs_here, items)
+
+
+@pytest.fixture(scope="session")
+def backend(request):
+    return request.config.getoption("backend")
+
+
+@pytest.fixture(scope="session")
+def device(backend):
+    return torch.device("cuda", 0) if backend == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
