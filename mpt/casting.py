@@ -1,0 +1,245 @@
+"""Casts a model's parameters to the precision that it will train in."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from mpt.kernels import backends
+from mpt.optim.base import FusedOptimizer
+
+Model = TypeVar("Model", bound=nn.Module)
+Matcher = type[nn.Module] | str
+
+_TARGETS = (torch.float32, torch.bfloat16, torch.float16)
+_TARGET_NAMES = "torch.float32, torch.bfloat16 or torch.float16"
+# Floats of 8 bits and fewer are left out: they are quantised values that belong with a scale.
+_SOURCES = (torch.float64, *_TARGETS)
+_GPU_TYPES = ("cuda", "mps", "xpu")
+
+
+@dataclass(frozen=True)
+class _Cast:
+    """What becomes of one parameter."""
+
+    name: str
+    dtype: torch.dtype
+    grad_dtype: torch.dtype | None
+
+
+def cast_model(
+    model: Model,
+    precision: torch.dtype | str = "default",
+    *,
+    device: torch.device | str | int | None = None,
+    keep_fp32: Matcher | Iterable[Matcher] | None = (_BatchNorm,),
+    buffers: bool = False,
+    grad_dtype: torch.dtype | None = None,
+    optimizer: FusedOptimizer | None = None,
+) -> Model:
+    """Casts the parameters of `model` in place and returns it.
+
+    Parameters keep their identity, so ties and existing optimizers stay valid, and existing gradients are
+    cast with them. Integer, complex and 8-bit parameters are left alone. No activation casts are inserted.
+    Everything is checked before the first write.
+
+    Args:
+        model: The module to cast.
+        precision: `torch.float32`, `torch.bfloat16` or `torch.float16`. `"default"` is fp32 on the CPU and
+            bf16 on a GPU, for the device that the model is on after the move.
+        device: Moves the model there first.
+        keep_fp32: Module classes, or globs over the names in `model.named_modules()`. A module that matches
+            is fp32 afterwards, with its children, its buffers and any parameter tied to it. The default is
+            the batch norms; a value given here replaces that.
+        buffers: Whether to cast the other floating-point buffers too. Off by default, because a rotary
+            table in bf16 is silently wrong.
+        grad_dtype: The dtype in which autograd accumulates the gradients of the parameters outside
+            `keep_fp32`. With `None` it follows the parameter, unless `p.grad_dtype` was set before.
+        optimizer: An mpt optimizer over the model's parameters. The values before the cast become its
+            masters, so that no bit is lost.
+
+    Raises:
+        TypeError: An argument is of the wrong kind.
+        ValueError: A dtype or device cannot be used, or a parameter cannot be cast.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"cast_model needs a torch.nn.Module, got {type(model).__name__}; "
+            "pass the model itself, not its parameters"
+        )
+    if grad_dtype is not None and grad_dtype not in _TARGETS:
+        raise ValueError(f"grad_dtype must be None, {_TARGET_NAMES}, got {grad_dtype!r}")
+    destination = None if device is None else _usable_device(device)
+    dtype = _resolve(precision, model, destination)
+    kept = _kept_modules(model, keep_fp32)
+    casts = _plan(model, kept, dtype, grad_dtype)
+    if destination is not None:
+        _check_move(model, destination)
+    masters = [] if optimizer is None else _masters(optimizer, casts, destination)
+
+    if destination is not None:
+        model.to(destination)
+    for parameter, cast in casts.items():
+        _cast_parameter(parameter, cast)
+    _cast_buffers(model, kept, dtype if buffers else None)
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()  # cuDNN wants an RNN's weights in one allocation again.
+    if optimizer is not None:
+        optimizer._set_masters([(parameter, value.to(parameter.device)) for parameter, value in masters])
+    return model
+
+
+def _usable_device(device: torch.device | str | int) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:  # torch raises all three for absent devices.
+        raise ValueError(
+            f"device={device!r} cannot be used; `mpt info` lists the devices that can. torch says: {error}"
+        ) from error
+
+
+def _check_move(model: nn.Module, destination: torch.device) -> None:
+    """Refuses the moves in which torch replaces the parameters, which would undo ties and optimizers."""
+    for name, p in model.named_parameters():
+        if p.is_meta != (destination.type == "meta"):
+            raise ValueError(
+                f"parameter {name!r} cannot move from {p.device} to {destination} in place; "
+                "move the model first, with model.to() or model.to_empty(), and leave device= out"
+            )
+
+
+def _resolve(precision: Any, model: nn.Module, destination: torch.device | None) -> torch.dtype:
+    if precision in _TARGETS:
+        return precision
+    if precision != "default":
+        kind = ValueError if isinstance(precision, torch.dtype | str) else TypeError
+        raise kind(f'precision must be "default", {_TARGET_NAMES}, got {precision!r}')
+    devices = [p.device for p in model.parameters()] if destination is None else [destination]
+    on_gpu = {device.type in _GPU_TYPES for device in devices}
+    if len(on_gpu) > 1:
+        raise ValueError(
+            "the default precision depends on the device, and this model is partly on a GPU; "
+            "pass a dtype as precision, or move the model with device="
+        )
+    return torch.bfloat16 if any(on_gpu) else torch.float32
+
+
+def _kept_modules(model: nn.Module, keep_fp32: Any) -> set[nn.Module]:
+    """The modules that match `keep_fp32`, and all modules below them."""
+    if keep_fp32 is None:
+        return set()
+    single = isinstance(keep_fp32, str | type | nn.Module) or not isinstance(keep_fp32, Iterable)
+    modules = list(model.named_modules(remove_duplicate=False))
+    kept: set[nn.Module] = set()
+    for matcher in [keep_fp32] if single else keep_fp32:
+        if isinstance(matcher, str):
+            matches = [module for name, module in modules if fnmatchcase(name, matcher)]
+            if not matches:
+                warnings.warn(
+                    f"keep_fp32 pattern {matcher!r} matches no module; it must match a whole name in "
+                    "model.named_modules(), as '*.norm' matches 'blocks.0.norm'",
+                    stacklevel=3,
+                )
+        elif isinstance(matcher, type) and issubclass(matcher, nn.Module):
+            matches = [module for _, module in modules if isinstance(module, matcher)]
+        else:
+            raise TypeError(
+                f"keep_fp32 takes module classes and name globs, as in [nn.LayerNorm, '*.router'], "
+                f"got {matcher!r}"
+            )
+        kept.update(child for match in matches for child in match.modules())
+    return kept
+
+
+def _plan(
+    model: nn.Module, kept: set[nn.Module], dtype: torch.dtype, grad_dtype: torch.dtype | None
+) -> dict[Tensor, _Cast]:
+    kept_parameters = {p for module in kept for p in module.parameters(recurse=False)}
+    casts: dict[Tensor, _Cast] = {}
+    for name, p in model.named_parameters():
+        if p.dtype in _SOURCES:
+            cast = (
+                _Cast(name, torch.float32, None) if p in kept_parameters else _Cast(name, dtype, grad_dtype)
+            )
+            _check_parameter(p, cast)
+            casts[p] = cast
+    return casts
+
+
+def _check_parameter(p: Tensor, cast: _Cast) -> None:
+    if nn.parameter.is_lazy(p):
+        raise ValueError(f"parameter {cast.name!r} is not initialized yet; run one forward pass first")
+    if p.dtype == cast.dtype:
+        return
+    if is_traceable_wrapper_subclass(p):
+        raise ValueError(
+            f"parameter {cast.name!r} is a {type(p).__name__}, whose dtype cannot change in place; "
+            "cast the model before sharding or quantising it"
+        )
+    if cast.dtype == torch.float16 and not p.is_meta and p.layout == torch.strided:
+        value = p.detach()
+        if (value.half().isinf() & value.isfinite()).any():
+            raise ValueError(
+                f"parameter {cast.name!r} has values beyond 65504, which are infinite in fp16; "
+                "use torch.bfloat16, or list its module in keep_fp32"
+            )
+
+
+def _masters(
+    optimizer: FusedOptimizer, casts: dict[Tensor, _Cast], destination: torch.device | None
+) -> list[tuple[Tensor, Tensor]]:
+    """The fp32 value of each trainable parameter of the optimizer, once it is known to accept the cast."""
+    if not isinstance(optimizer, FusedOptimizer):
+        kind = type(optimizer)
+        raise TypeError(
+            f"optimizer must be an mpt optimizer such as mpt.AdamW, got {kind.__module__}.{kind.__name__}; "
+            "other optimizers keep no masters, so leave the argument out for them"
+        )
+    groups = {p: group for group in optimizer.param_groups for p in group["params"]}
+    if not any(p in casts for p in groups):
+        raise ValueError(
+            "optimizer holds none of this model's parameters; build it from model.parameters() of this model"
+        )
+    trainable = [p for p in groups if p.requires_grad and (p in casts or p.dtype in _TARGETS)]
+    for device in {destination if destination and p in casts else p.device for p in trainable}:
+        backends.choose(device)
+    for p in trainable:
+        if p in casts and casts[p].dtype == torch.float16 and groups[p]["master"] == "split":
+            raise ValueError(
+                f"parameter {casts[p].name!r} would be fp16 in a group with master='split', which needs "
+                "bf16; use master='auto', or cast to torch.bfloat16"
+            )
+    return [(p, optimizer.master_weights(p) if p.itemsize == 2 else p.detach().float()) for p in trainable]
+
+
+def _cast_parameter(p: Tensor, cast: _Cast) -> None:
+    # torch refuses a gradient whose dtype is not `p.grad_dtype`, so it steps aside while that changes.
+    grad, p.grad = p.grad, None
+    p.data = p.data.to(cast.dtype)
+    # Once assigned, `grad_dtype` stops following the parameter for good: assign it only where it differs.
+    if cast.grad_dtype is not None and p.grad_dtype != cast.grad_dtype:
+        p.grad_dtype = cast.grad_dtype
+    if grad is not None:
+        p.grad = grad.to(p.grad_dtype or cast.dtype)
+
+
+def _cast_buffers(model: nn.Module, kept: set[nn.Module], dtype: torch.dtype | None) -> None:
+    """Casts the buffers of kept modules to fp32, and the others to `dtype` if there is one."""
+    kept_buffers = {buffer for module in kept for buffer in module.buffers(recurse=False)}
+    replacements: dict[Tensor, Tensor] = {}  # A buffer that modules share stays shared.
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            target = torch.float32 if buffer in kept_buffers else dtype
+            if target is not None and buffer.dtype in _SOURCES and buffer.dtype != target:
+                if buffer not in replacements:
+                    replacements[buffer] = buffer.to(target)
+                setattr(module, name, replacements[buffer])
