@@ -1,0 +1,89 @@
+"""Measures what each recipe keeps allocated, and what one step allocates on top.
+
+The figures come from the allocators, not from a list of the tensors that a recipe is known to have.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import tracemalloc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+
+from mpt.bench import cases, recipes, workloads
+from mpt.bench.results import Result
+from mpt.bench.workloads import Problem
+
+
+@dataclass
+class Usage:
+    """Bytes allocated within a block: those that outlive it, and the most at any one time."""
+
+    kept: int = 0
+    peak: int = 0
+
+
+def measure(problem: Problem) -> list[Result]:
+    gradients = cases.Gradients(problem)
+    return [result for name in recipes.RECIPES for result in _measure_recipe(name, gradients)]
+
+
+def _measure_recipe(name: str, gradients: cases.Gradients) -> list[Result]:
+    problem = gradients.problem
+    # Imports and compilation allocate too, so a small problem goes first.
+    _after_one_step(name, cases.Gradients(replace(problem, workload=workloads.find("2x64"))))
+    with track(problem.device) as resident:
+        recipe = _after_one_step(name, gradients)
+    trial = cases.trial("step", recipe, gradients)
+    trial.prepare()
+    with track(problem.device) as step:
+        trial.run()
+    return [
+        Result.of(problem, "memory", name, "resident_bytes", [resident.kept]),
+        Result.of(problem, "memory", name, "temporary_bytes", [step.peak]),
+    ]
+
+
+def _after_one_step(name: str, gradients: cases.Gradients) -> recipes.Recipe:
+    recipe = recipes.build(name, gradients.problem)
+    trial = cases.trial("step", recipe, gradients)
+    trial.prepare()
+    trial.run()
+    return recipe
+
+
+@contextmanager
+def track(device: torch.device) -> Iterator[Usage]:
+    """Counts the block's allocations on `device`. The result is filled in when the block ends."""
+    usage = Usage()
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        yield usage
+        usage.kept = torch.cuda.memory_allocated(device) - before
+        usage.peak = torch.cuda.max_memory_allocated(device) - before
+        return
+
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler logs each start and stop to stderr.
+    # The profiler sees torch's allocator; tracemalloc sees Python's, NumPy's and Numba's. The sum of their
+    # two peaks is an upper bound.
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
+        try:
+            yield usage
+            gc.collect()
+            python_kept, python_peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    levels = list(accumulate((event.nbytes() for event in events), initial=0))
+    usage.kept = levels[-1] + python_kept
+    usage.peak = max(levels) + python_peak

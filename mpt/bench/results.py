@@ -1,0 +1,67 @@
+"""One measured quantity, and the JSON file that holds a run's."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from mpt.bench.workloads import Problem
+
+FORMAT = "mpt-bench"
+# Goes up when a field is removed or changes its meaning. Readers ignore fields that they do not know.
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    """The samples of one metric. The first five fields identify it within a run."""
+
+    case: str
+    workload: str
+    dtype: str
+    recipe: str
+    metric: str  # Ends in its unit: "seconds" or "bytes".
+    tensors: int
+    parameters: int
+    samples: list[float]
+    bytes_moved: int | None = None
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        case: str,
+        recipe: str,
+        metric: str,
+        samples: Sequence[float],
+        bytes_moved: int | None = None,
+    ) -> Result:
+        workload = problem.workload
+        size = len(workload.shapes), workload.parameters
+        return cls(case, workload.name, problem.dtype_name, recipe, metric, *size, list(samples), bytes_moved)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float | None:
+        """The interquartile range as a share of the median; `None` for a single sample."""
+        if len(self.samples) < 2:
+            return None
+        low, _, high = statistics.quantiles(self.samples, n=4, method="inclusive")
+        return (high - low) / self.median
+
+
+def write_json(path: Path, environment: dict[str, Any], results: Sequence[Result]) -> None:
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "environment": environment,
+        "results": [asdict(result) | {"median": result.median} for result in results],
+    }
+    path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")

@@ -1,0 +1,40 @@
+"""Times the step of every recipe, with the memory's bandwidth measured between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from mpt.bench import agreement, cases, recipes, timing
+from mpt.bench.results import Result
+from mpt.bench.workloads import Problem
+
+BANDWIDTH = "bandwidth"
+# Many times the last-level cache of a CPU, or the L2 of a GPU.
+BANDWIDTH_BUFFER_BYTES = 2**30
+# A smaller model may stay in cache, where the memory's bandwidth is no floor for it.
+BANDWIDTH_MIN_PARAMETERS = 2**24
+
+
+def measure(problem: Problem, case_names: Sequence[str], repeats: int) -> list[Result]:
+    """Checks that the recipes agree, then times each in each case, all in turn."""
+    gradients = cases.Gradients(problem)
+    contenders = [recipes.build(name, problem) for name in recipes.RECIPES]
+    agreement.check(contenders, gradients)
+
+    trials, bytes_moved = {}, {}
+    for case in case_names:
+        for recipe in contenders:
+            trials[case, recipe.name] = cases.trial(case, recipe, gradients)
+            bytes_moved[recipe.name] = recipe.bytes_moved[problem.dtype_name] * problem.workload.parameters
+    if problem.workload.parameters >= BANDWIDTH_MIN_PARAMETERS:
+        buffer = torch.ones(BANDWIDTH_BUFFER_BYTES // 4, device=problem.device)
+        trials[BANDWIDTH, "multiply"] = timing.Trial(lambda: None, lambda: buffer.mul_(-1.0))
+        bytes_moved["multiply"] = 2 * buffer.nbytes
+
+    label = f"{problem.workload.name} {problem.dtype_name}"
+    return [
+        Result.of(problem, case, name, "seconds", samples, bytes_moved[name])
+        for (case, name), samples in timing.interleave(trials, problem.device, repeats, label).items()
+    ]

@@ -1,0 +1,68 @@
+"""Times several things in turn, so that whatever slows the machine slows them all."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from tqdm import tqdm
+
+Key = TypeVar("Key")
+
+_WARM_UP_ROUNDS = 2
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`run` is timed. `prepare` comes directly before it and is not."""
+
+    prepare: Callable[[], object]
+    run: Callable[[], object]
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def seconds(run: Callable[[], object], device: torch.device) -> float:
+    """The time of one call. A GPU starts idle, so the host's time up to the first launch counts too."""
+    if device.type != "cuda":
+        began = time.perf_counter()
+        run()
+        return time.perf_counter() - began
+    stream = torch.cuda.current_stream(device)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    synchronize(device)
+    start.record(stream)
+    run()
+    end.record(stream)
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+def interleave(
+    trials: Mapping[Key, Trial], device: torch.device, repeats: int, label: str
+) -> dict[Key, list[float]]:
+    """`repeats` samples of each trial, one in each round. Each round starts one trial further on."""
+    keys = list(trials)
+    samples: dict[Key, list[float]] = {key: [] for key in keys}
+    collecting = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        for index in tqdm(range(-_WARM_UP_ROUNDS, repeats), label, unit="round", leave=False, disable=None):
+            first = index % len(keys)
+            for key in keys[first:] + keys[:first]:
+                trials[key].prepare()
+                elapsed = seconds(trials[key].run, device)
+                if index >= 0:
+                    samples[key].append(elapsed)
+    finally:
+        if collecting:
+            gc.enable()
+    return samples

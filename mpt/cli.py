@@ -1,0 +1,47 @@
+"""The `mpt` command. Exit status: 0 fine, 1 a check failed, 2 a wrong call or an unreadable file."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import mpt
+from mpt import info
+from mpt.bench import command as bench
+from mpt.bench.errors import CheckFailed, UsageError
+
+_INTERRUPTED = 130  # What a shell reports for Ctrl-C.
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mpt", description="Tools around mpt's fused optimizer step.")
+    parser.add_argument("--version", action="version", version=f"mpt {mpt.__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+
+    info_parser = commands.add_parser("info", help="show versions, devices and the back end of each")
+    info_parser.set_defaults(run=lambda _: print(info.describe()))
+
+    bench_parser = commands.add_parser("bench", help="time mpt beside the stock PyTorch recipe")
+    bench.add_arguments(bench_parser)
+    bench_parser.set_defaults(run=bench.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    try:
+        arguments = _parser().parse_args(argv)
+    except SystemExit as stop:  # argparse has printed the help, the version or the error.
+        return int(stop.code or 0)
+    try:
+        arguments.run(arguments)
+    except CheckFailed as error:
+        print(f"mpt {arguments.command}: check failed: {error}", file=sys.stderr)
+        return 1
+    except UsageError as error:
+        print(f"mpt {arguments.command}: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 0
