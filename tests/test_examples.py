@@ -1,0 +1,47 @@
+"""The examples run, and say what is true."""
+
+import importlib
+import math
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+pytestmark = pytest.mark.backends("cpu", "cuda")
+
+
+@pytest.fixture
+def train_gpt(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    module = importlib.import_module("train_gpt")
+    small = module.Config(layers=1, width=64, heads=2, context=16)
+    monkeypatch.setattr(module, "Config", lambda: small)
+    return module
+
+
+def test_both_recipes_learn_alike_and_mpt_holds_less(train_gpt, capsys):
+    outcomes = train_gpt.main(["--steps", "40"])
+    ours, stock = outcomes["mpt"], outcomes["stock"]
+    assert ours.held_out_loss < 0.7 * math.log(256)
+    # The runs part only where a master lies on a tie between two bf16 values, or differs in its last bits.
+    assert ours.held_out_loss == pytest.approx(stock.held_out_loss, abs=0.02)
+    assert ours.optimizer_bytes / stock.optimizer_bytes == pytest.approx(10 / 16, abs=0.02)
+    assert f"{ours.held_out_loss:.3f}" in capsys.readouterr().out
+
+
+def test_trains_on_the_shortest_file_allowed(train_gpt, tmp_path):
+    path = tmp_path / "any.bin"
+    path.write_bytes(bytes(range(86, 256)))
+    assert math.isfinite(train_gpt.main([str(path), "--steps", "1"])["mpt"].held_out_loss)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["missing.txt"], "No such file"), (["short.txt"], "at least 170"), (["--steps", "0"], "at least 1")],
+)
+def test_bad_arguments_are_explained(train_gpt, tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    Path("short.txt").write_text("too short")
+    with pytest.raises(SystemExit, match="2"):
+        train_gpt.main(arguments)
+    assert message in capsys.readouterr().err
