@@ -1,0 +1,1 @@
+"""Turns lists of tensors into kernel tables, and runs the three phases: measure, decide, update."""

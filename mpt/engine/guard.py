@@ -1,0 +1,36 @@
+"""Tells cheaply whether tensors still have the type, dtype, device, shape and strides that were checked."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def _describe(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_neg()
+
+
+def _native_guard(tensors: Sequence[torch.Tensor]) -> Any:
+    """torch.compile's guard does all this in one call, ten times as fast. It is private, so it may go."""
+    try:
+        guards = torch._C._dynamo.guards  # type: ignore[attr-defined]
+        guard = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return guard if guard.check(*tensors) else None  # it refuses a tensor that is listed twice
+    except (AttributeError, TypeError):
+        return None
+
+
+class Guard:
+    """Keeps no tensor alive. It may report a change where there is none, never the reverse."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._count = len(tensors)
+        self._native = _native_guard(tensors)
+        self._described = None if self._native else list(map(_describe, tensors))
+
+    def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
+        if self._native:
+            return len(tensors) == self._count and self._native.check(*tensors)
+        return list(map(_describe, tensors)) == self._described

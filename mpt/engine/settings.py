@@ -1,0 +1,57 @@
+"""The settings of a step, and how they are laid out for the kernels."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from mpt.kernels.layout import SETTINGS
+
+Scalar = float | torch.Tensor
+
+
+class StepSettings(NamedTuple):
+    """What holds for all groups, in the order of `layout.SCALE` and on."""
+
+    scale: Scalar = 1.0
+    overflow: Scalar = 0.0  # not zero: skip, whatever is measured
+    checks: bool = False  # skip if the norm is not finite
+    has_norm: bool = False
+    given_norm: Scalar = 0.0
+    max_norm: Scalar = math.inf
+
+
+class GroupSettings(NamedTuple):
+    hypers: tuple[Scalar, ...] = ()  # what the rule's `prepare` takes
+    sign: float = 1.0
+
+
+def write_settings(
+    host: np.ndarray,
+    device: torch.device,
+    step: StepSettings,
+    groups: Sequence[GroupSettings],
+    capturing: bool,
+) -> list[torch.Tensor]:
+    """Fills `Table.settings`. Returns the tensors it points at, which must live until the kernels are queued."""
+    host.fill(0)
+    values, live = host.view(np.float64), []
+    for index, group in enumerate(groups):
+        row = [*step, group.sign, *group.hypers]
+        for column, value in enumerate(row):
+            if not isinstance(value, torch.Tensor):
+                continue
+            if value.is_cpu and (device.type != "cpu" or value.dtype != torch.float32):
+                if capturing:
+                    raise RuntimeError(
+                        "a hyperparameter is a CPU tensor, which a CUDA graph cannot read again; "
+                        f"create it on {device}"
+                    )
+                row[column] = value.item()
+            else:
+                live.append(value.detach().to(device, torch.float32))
+                row[column], host[index, SETTINGS + column] = 0.0, live[-1].data_ptr()
+        values[index, : len(row)] = row
+    return live

@@ -1,0 +1,101 @@
+"""Compiles a kernel with Numba, once for each variant, and keeps it on disk."""
+
+import contextlib
+import functools
+import hashlib
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.core.caching import FunctionCache
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from mpt.kernels.cpu.threads import Kernel
+from mpt.kernels.layout import CHUNK, FIRST_CHUNK, NUMEL
+from mpt.kernels.primitives import Binder
+
+Pointer = Any
+_SIGNATURE = types.void(types.CPointer(types.int64))
+
+
+def _pointer_to(element: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    return intrinsic(lambda typing, address: (types.CPointer(element)(types.int64), emit))
+
+
+# Each turns an address into a pointer.
+bools, int32s, int64s = map(_pointer_to, (types.uint8, types.int32, types.int64))
+floats, doubles = map(_pointer_to, (types.float32, types.float64))
+
+
+@intrinsic
+def _fetch_add(typing: Any, pointer: Any, amount: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.atomic_rmw("add", *arguments, "monotonic")
+
+    return types.int64(pointer, types.int64), emit
+
+
+def claim(shared: Pointer) -> tuple[int, int]:
+    """This thread's next run of chunks, empty when none is left; see `threads.run`."""
+    first = _fetch_add(shared, shared[2])
+    return first, min(first + shared[2], shared[1])
+
+
+def extent(row: Pointer, chunk: int) -> tuple[int, int]:
+    """The elements of a tensor that one of its chunks covers."""
+    start = (chunk - row[FIRST_CHUNK]) * CHUNK
+    return start, min(start + CHUNK, row[NUMEL])
+
+
+def _power(base: float, exponent: int) -> float:
+    result = 1.0
+    while exponent > 0:
+        if exponent & 1:
+            result *= base
+        base *= base
+        exponent >>= 1
+    return result
+
+
+_SCALAR_PRIMITIVES = {
+    "sqrt": math.sqrt,
+    "div": lambda a, b: a / b,
+    "where": lambda condition, a, b: a if condition else b,
+    "magnitude": abs,
+    "single": lambda x: np.float64(np.float32(x)),
+    "power": _power,
+}
+
+
+@functools.cache
+def _fingerprint() -> str:
+    """Numba's cache watches a kernel's own file only, so it would keep a kernel whose rule has changed."""
+    digest = hashlib.sha256(repr(cpu_target.target_context.codegen().magic_tuple()).encode())
+    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def compile_kernel(function: Callable[[Pointer], None], variant: str, **constants: Any) -> Kernel:
+    helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    bound = Binder({**_SCALAR_PRIMITIVES, **constants}, helper)(function)
+    # The name is the cache's file name. With one entry to a file, processes that compile different
+    # variants at the same moment cannot mix them up, as they can in an index that they share.
+    bound.__qualname__ = f"{variant}_{_fingerprint()}"
+    try:
+        compiled = numba.cfunc(_SIGNATURE, error_model="numpy", cache=True)(bound)
+    except Exception:  # A cache that is damaged, or has no folder to write to, fails in many ways.
+        with contextlib.suppress(OSError, RuntimeError):
+            FunctionCache(bound).flush()
+        compiled = numba.cfunc(_SIGNATURE, error_model="numpy")(bound)
+    kernel = compiled.ctypes
+    kernel.owner = compiled  # keeps the machine code alive
+    return kernel

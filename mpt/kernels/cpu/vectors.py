@@ -1,0 +1,237 @@
+"""Explicit SIMD for Numba: Python objects whose operators emit LLVM vector instructions.
+
+Numba has no 16-bit floats, and its auto-vectoriser gives up when a source is also a target. Running shared
+code on these objects instead gives vector code on every CPU, with the same operations in the same order.
+"""
+
+import contextlib
+import functools
+import platform
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from mpt.kernels.layout import FP32
+from mpt.kernels.primitives import Binder
+
+I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+
+
+def _arithmetic(on_floats: str, on_ints: str, reflected: bool = False) -> Callable[..., "Vector"]:
+    def operator(self: "Vector", other: Any) -> "Vector":
+        a, b = _alike(other, self) if reflected else _alike(self, other)
+        return a.emit(on_floats if a.is_float else on_ints, b.value)
+
+    return operator
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    def operator(self: "Vector", other: Any) -> "Vector":
+        a, b = _alike(self, other)
+        on_floats = a.builder.fcmp_unordered if symbol == "!=" else a.builder.fcmp_ordered
+        return Vector(
+            a.builder, (on_floats if a.is_float else a.builder.icmp_signed)(symbol, a.value, b.value)
+        )
+
+    return operator
+
+
+class Vector:
+    """Lanes of one type. One lane, or a Python number, is broadcast to the width of its partner."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        if not isinstance(value.type, ir.VectorType):
+            value = builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))
+        self.builder, self.value = builder, value
+        self.lanes, self.element = value.type.count, value.type.element
+        self.is_float = not isinstance(self.element, ir.IntType)
+
+    __add__, __radd__ = _arithmetic("fadd", "add"), _arithmetic("fadd", "add", reflected=True)
+    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", reflected=True)
+    __mul__, __rmul__ = _arithmetic("fmul", "mul"), _arithmetic("fmul", "mul", reflected=True)
+    __truediv__ = _arithmetic("fdiv", "")
+    __and__, __or__, __xor__ = _arithmetic("", "and_"), _arithmetic("", "or_"), _arithmetic("", "xor")
+    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr")
+    __eq__, __ne__, __lt__, __gt__ = map(_comparison, ("==", "!=", "<", ">"))
+
+    def __bool__(self) -> bool:
+        raise TypeError("a vector has no truth value at compile time; use where()")
+
+    def emit(self, instruction: str, *operands: Any) -> "Vector":
+        return Vector(self.builder, getattr(self.builder, instruction)(self.value, *operands))
+
+    def cast(self, instruction: str, element: Any) -> "Vector":
+        return self.emit(instruction, ir.VectorType(element, self.lanes))
+
+    def call(self, name: str, *others: "Vector") -> "Vector":
+        """An LLVM intrinsic whose operands and result all have this vector's type."""
+        operands = [self.value, *(other.value for other in others)]
+        name = f"llvm.{name}.v{self.lanes}{self.element.intrinsic_name}"
+        return Vector(self.builder, _call(self.builder, name, self.value.type, operands))
+
+    def pick(self, lanes: Any) -> "Vector":
+        return self.emit("shuffle_vector", self.value, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+    def fold(self, combine: Callable[["Vector", "Vector"], "Vector"]) -> "Vector":
+        """Reduces to one lane, by halves."""
+        if self.lanes == 1:
+            return self
+        half = self.lanes // 2
+        return combine(self.pick(range(half)), self.pick(range(half, self.lanes))).fold(combine)
+
+    def scalar(self) -> Any:
+        return self.builder.extract_element(self.value, I32(0))
+
+
+def _call(builder: Any, name: str, result: Any, operands: list[Any]) -> Any:
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+
+
+def _alike(*operands: Any, lanes: int = 1) -> list[Vector]:
+    vectors = [x for x in operands if isinstance(x, Vector)]
+    lanes = max(lanes, *(x.lanes for x in vectors))
+    vectors = [x if isinstance(x, Vector) else constant(vectors[0], vectors[0].element, x) for x in operands]
+    return [x if x.lanes == lanes else x.pick([0] * lanes) for x in vectors]
+
+
+def constant(beside: Vector, element: Any, value: float, lanes: int = 1) -> Vector:
+    return Vector(beside.builder, ir.VectorType(element, lanes)([element(value)] * lanes))
+
+
+def where(condition: Vector, a: Any, b: Any) -> Vector:
+    if not isinstance(a, Vector) and not isinstance(b, Vector):
+        a = constant(condition, F32 if isinstance(a, float) else I32, a)
+    a, b = _alike(a, b, lanes=condition.lanes)
+    return _alike(condition, lanes=a.lanes)[0].emit("select", a.value, b.value)
+
+
+class Variable:
+    """A vector that a loop carries."""
+
+    def __init__(self, initial: Vector) -> None:
+        self._builder = initial.builder
+        self._slot = cgutils.alloca_once_value(initial.builder, initial.value)
+
+    def get(self) -> Vector:
+        return Vector(self._builder, self._builder.load(self._slot))
+
+    def set(self, vector: Vector) -> None:
+        self._builder.store(vector.value, self._slot)
+
+
+class Tile(NamedTuple):
+    at: Vector  # the first element's index
+    lanes: int
+    ahead: int = 0  # prefetch this many elements ahead of each load
+
+
+def tiles(start: Vector, stop: Vector, lanes: int, ahead: int) -> Iterator[Tile]:
+    """Emits the caller's loop body twice: for whole vectors, then for single elements."""
+    middle = stop - ((stop - start) & (lanes - 1))
+    for a, b, width in ((start, middle, lanes), (middle, stop, 1)):
+        with cgutils.for_range_slice(start.builder, a.scalar(), b.scalar(), I64(width)) as (at, _):
+            yield Tile(Vector(start.builder, at), width, ahead if width > 1 else 0)
+
+
+@contextlib.contextmanager
+def only_if(condition: Vector) -> Iterator[None]:
+    """Runs the block if the condition holds in any lane."""
+    mask = condition.builder.bitcast(condition.value, ir.IntType(condition.lanes))
+    with condition.builder.if_then(condition.builder.icmp_unsigned("!=", mask, mask.type(0))):
+        yield
+
+
+def _size(element: Any) -> int:
+    return {I16: 2, I32: 4, F32: 4, I64: 8, F64: 8}[element]
+
+
+def _pointer(address: Vector, element: Any, tile: Tile) -> Any:
+    target = ir.VectorType(element, tile.lanes).as_pointer()
+    return address.builder.inttoptr((address + tile.at * _size(element)).scalar(), target)
+
+
+def read(address: Vector, element: Any, tile: Tile) -> Vector:
+    builder, size = address.builder, _size(element)
+    for line in range(0, tile.lanes * size if tile.ahead else 0, 64):
+        wanted = builder.inttoptr(
+            (address + (tile.at + tile.ahead) * size + line).scalar(), cgutils.voidptr_t
+        )
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [wanted, I32(0), I32(3), I32(1)])
+    return Vector(builder, builder.load(_pointer(address, element, tile), align=1))
+
+
+def read_tuple(address: Vector, element: Any, count: int) -> tuple[Vector, ...]:
+    return tuple(read(address, element, Tile(constant(address, I64, k), 1)) for k in range(count))
+
+
+def write(address: Vector, tile: Tile, vector: Vector) -> None:
+    vector = _alike(vector, lanes=tile.lanes)[0]
+    address.builder.store(vector.value, _pointer(address, vector.element, tile), align=1)
+
+
+def load(address: Vector, dtype: int, tile: Tile) -> Vector:
+    return read(address, F32, tile) if dtype == FP32 else read(address, I16, tile).cast("sext", I32)
+
+
+def store(address: Vector, dtype: int, tile: Tile, value: Vector) -> None:
+    write(address, tile, value if dtype == FP32 else value.cast("trunc", I16))
+
+
+@functools.cache
+def _converts_halves() -> bool:
+    """Without an instruction for it, LLVM would call a library function that Numba does not provide."""
+    features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+    return platform.machine().lower() in ("arm64", "aarch64") or "+f16c" in features
+
+
+def from_half(bits: Vector) -> Vector:
+    if _converts_halves():
+        return bits.cast("trunc", I16).cast("bitcast", F16).cast("fpext", F32)
+    shifted = (bits & 0x7FFF) << 13
+    rebased = (shifted.cast("bitcast", F32) * 2.0**112).cast("bitcast", I32)
+    unsigned = where((bits & 0x7C00) == 0x7C00, shifted | 0x7F800000, rebased)
+    return (unsigned | ((bits >> 15) << 31)).cast("bitcast", F32)
+
+
+def to_half(value: Vector) -> Vector:
+    if _converts_halves():
+        return value.cast("fptrunc", F16).cast("bitcast", I16).cast("sext", I32)
+    size = value.call("fabs")
+    bits = size.cast("bitcast", I32)
+    normal = (bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13
+    subnormal = (size + 0.5).cast("bitcast", I32) - 0x3F000000  # fp32 steps by 2^-24 there, as these do
+    finite = where(size < 2.0**-14, subnormal, normal)
+    unsigned = where(size < 65536.0, finite, where(size == size, 0x7C00, 0x7E00))
+    return unsigned | ((value.cast("bitcast", I32) >> 31) << 15)
+
+
+_PRIMITIVES = {
+    "sqrt": lambda x: x.call("sqrt"),
+    "div": lambda a, b: a / b,
+    "where": where,
+    "magnitude": lambda x: x.call("fabs"),
+    "as_bits": lambda x: x.cast("bitcast", I32),
+    "as_float": lambda x: x.cast("bitcast", F32),
+    "from_half": from_half,
+    "to_half": to_half,
+    "load": load,
+    "store": store,
+}
+
+
+def traced(function: Callable[..., Vector | None], result: Any = types.void, **constants: Any) -> Any:
+    """Makes a function of one-lane vectors callable from Numba, with a tuple of scalars."""
+    bound = Binder({**_PRIMITIVES, **constants})(function)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        returned = bound(*(Vector(builder, x) for x in cgutils.unpack_tuple(builder, arguments[0])))
+        return context.get_dummy_value() if returned is None else returned.scalar()
+
+    return intrinsic(lambda typing, arguments: (result(arguments), emit))

@@ -1,0 +1,57 @@
+"""How fp32 values are stored in fewer bits. bf16 goes through integers, which every back end gets right."""
+
+from mpt.kernels.layout import BF16, FP16, FULL, SPLIT
+from mpt.kernels.primitives import INF, Const, Lanes, as_bits, as_float, from_half, magnitude, to_half, where
+
+QUIET_NAN = 0x7FC00000
+
+
+def roundable_bits(value: Lanes) -> Lanes:
+    # Rounding a NaN's payload could carry into the sign, or leave the bits of an infinity.
+    return where(value == value, as_bits(value), QUIET_NAN)
+
+
+def widen(stored: Lanes, dtype: Const) -> Lanes:
+    if dtype == BF16:
+        value = as_float(stored << 16)
+    elif dtype == FP16:
+        value = from_half(stored)
+    else:
+        value = stored
+    return value
+
+
+def narrow(value: Lanes, dtype: Const) -> Lanes:
+    """Rounds to nearest, ties to even."""
+    if dtype == BF16:
+        bits = roundable_bits(value)
+        stored = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    elif dtype == FP16:
+        stored = to_half(value)
+    else:
+        stored = value
+    return stored
+
+
+def read_master(weight: Lanes, extra: Lanes, dtype: Const, master: Const) -> Lanes:
+    """The fp32 value of a weight. The weight is the truth: something else may have written it."""
+    value = widen(weight, dtype)
+    if master == SPLIT:
+        # A remainder left from before such a write must not turn a zero into a NaN, or an inf into a number.
+        joined = as_float((weight << 16) + extra)
+        value = where((joined == joined) & (magnitude(value) < INF), joined, value)
+    elif master == FULL:
+        value = where(narrow(extra, dtype) == weight, extra, value)
+    return value
+
+
+def write_master(value: Lanes, dtype: Const, master: Const) -> Lanes:
+    """The weight and the extra (remainder or full copy) that hold `value`."""
+    if master == SPLIT:
+        # Ties go away from zero, so that the low 16 bits, read as signed, are exactly what is missing.
+        extra = roundable_bits(value)
+        weight = (extra + 0x8000) >> 16
+    else:
+        extra = value
+        weight = narrow(value, dtype)
+    return weight, extra

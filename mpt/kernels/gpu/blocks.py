@@ -1,0 +1,120 @@
+"""The primitives in Triton, and the memory accesses that all its kernels share.
+
+A tile is `(at, count, LANES, ACCESS)`: the first element's index, how many elements are left, and two
+constants. Build it in the call that uses it: Triton turns the constants of an assigned tuple into tensors.
+"""
+
+import triton.language as tl
+
+from mpt.kernels.layout import CHUNK, FIRST_CHUNK, FP32, NUMEL, SETTINGS
+from mpt.kernels.primitives import Const, Lanes, Several
+
+# A whole tile at an aligned address, a whole tile anywhere, or a tile that may end early.
+WIDE, NARROW, RAGGED = range(3)
+
+# Wide accesses move this many elements of every type, not a number of bytes: all streams then share one
+# layout across threads, and nothing is shuffled through shared memory.
+VECTOR = 4
+
+
+def sqrt(x: Lanes) -> Lanes:
+    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
+
+
+def div(a: Lanes, b: Lanes) -> Lanes:
+    return tl.div_rn(a, b) if b.dtype == tl.float32 else a / b
+
+
+def as_bits(x: Lanes) -> Lanes:
+    return x.to(tl.int32, bitcast=True)
+
+
+def as_float(x: Lanes) -> Lanes:
+    return x.to(tl.float32, bitcast=True)
+
+
+def from_half(bits: Lanes) -> Lanes:
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+def to_half(x: Lanes) -> Lanes:
+    return x.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32)
+
+
+def single(x: Lanes) -> Lanes:
+    return x.to(tl.float32).to(tl.float64)
+
+
+def where(condition: Lanes, a: Lanes, b: Lanes) -> Lanes:
+    return tl.where(condition, a, b)
+
+
+def magnitude(x: Lanes) -> Lanes:
+    return tl.abs(x)
+
+
+def power(base: Lanes, exponent: Lanes) -> Lanes:
+    result = tl.full(base.shape, 1.0, tl.float64)
+    left = tl.max(exponent)
+    while left > 0:
+        result = tl.where((exponent & 1) != 0, result * base, result)
+        base *= base
+        exponent >>= 1
+        left >>= 1
+    return result
+
+
+def misalignment(address: Lanes, dtype: Const) -> Lanes:
+    return address & (VECTOR * (4 if dtype == FP32 else 2) - 1)
+
+
+def pointers(address: Lanes, dtype: Const, tile: Several) -> Lanes:
+    # The hint counts only on the pointer itself, after the offset is added. It marks the operation that
+    # made the pointer, so each branch must make its own.
+    if dtype == FP32:
+        first = address.to(tl.pointer_type(tl.float32)) + tile[0]
+    else:
+        first = address.to(tl.pointer_type(tl.int16)) + tile[0]
+    if tile[3] == WIDE:
+        first = tl.multiple_of(first, VECTOR * (4 if dtype == FP32 else 2))
+    return first + tl.arange(0, tile[2])
+
+
+def load(address: Lanes, dtype: Const, tile: Several) -> Lanes:
+    if tile[3] == RAGGED:
+        stored = tl.load(pointers(address, dtype, tile), tl.arange(0, tile[2]) < tile[1], other=0)
+    else:
+        stored = tl.load(pointers(address, dtype, tile))
+    return stored if dtype == FP32 else stored.to(tl.int32)
+
+
+def store(address: Lanes, dtype: Const, tile: Several, value: Lanes) -> None:
+    stored = value if dtype == FP32 else value.to(tl.int16)
+    if tile[3] == RAGGED:
+        tl.store(pointers(address, dtype, tile), stored, tl.arange(0, tile[2]) < tile[1])
+    else:
+        tl.store(pointers(address, dtype, tile), stored)
+
+
+def load_tuple(pointer: Lanes, count: Const) -> Several:
+    values: Several = ()
+    for k in tl.static_range(count):
+        values = values + (tl.load(pointer + k),)  # noqa: RUF005
+    return values
+
+
+def load_settings(group: Lanes, first: Const, end: Const) -> Several:
+    """Settings `first` up to `end` in float64, from a pointer, or a block of pointers, to a group's row."""
+    values: Several = ()
+    for k in tl.static_range(first, end):
+        address = tl.load(group + SETTINGS + k)
+        live = tl.load(address.to(tl.pointer_type(tl.float32)), address != 0, other=0.0).to(tl.float64)
+        fixed = tl.load(group + k).to(tl.float64, bitcast=True)
+        values = values + (tl.where(address != 0, live, fixed),)  # noqa: RUF005
+    return values
+
+
+def extent(row: Lanes, chunk: Lanes) -> Several:
+    """A chunk's first element in its tensor (int64: tensors pass 2^31 elements) and its length (int32)."""
+    start = (chunk - tl.load(row + FIRST_CHUNK)) * CHUNK
+    return start, tl.minimum(tl.load(row + NUMEL) - start, CHUNK).to(tl.int32)

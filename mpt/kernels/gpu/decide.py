@@ -1,0 +1,122 @@
+"""The decision between the two passes, in one Triton program."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from mpt.kernels.decisions import is_at_fault, judge, tally
+from mpt.kernels.gpu.blocks import load_settings, load_tuple
+from mpt.kernels.gpu.jit import Kernel, compile_kernel, launch
+from mpt.kernels.layout import (
+    ABSENT,
+    ACTIVE,
+    BLAME,
+    COEFS,
+    COLUMNS,
+    FACTOR,
+    GRAD,
+    GROUP,
+    HYPER,
+    INDEX,
+    RULE_COEF,
+    SETTINGS,
+    SIGN,
+    SKIPS,
+    STEP,
+    UNSCALE,
+    Table,
+)
+from mpt.kernels.primitives import PER_VARIANT, Lanes, Several
+
+prepare_rule = PER_VARIANT
+
+# Never tuned: together these fix the tree of `tl.sum`.
+WARPS, SUMS = 8, 2048
+ROWS = 32 * WARPS  # one row for each thread
+
+
+def sum_totals(totals: Lanes, count: Lanes) -> Lanes:
+    sums = tl.zeros((SUMS,), tl.float64)
+    done = 0
+    while done < count:
+        at = done + tl.arange(0, SUMS)
+        sums += tl.load(totals + at, at < count, other=0.0)
+        done += SUMS
+    return tl.sum(sums)
+
+
+def blame(tables: Several, chunks: Lanes, total: Lanes, unscale: Lanes, skips: Lanes) -> None:
+    rows, owners, partials, status = tables
+    done = 0
+    while done < chunks:
+        at = done + tl.arange(0, ROWS)
+        faulty = is_at_fault(tl.load(partials + at, at < chunks, other=0.0), total, chunks, unscale)
+        index = tl.load(rows + tl.load(owners + at, faulty, other=0) * COLUMNS + INDEX, faulty, other=0)
+        tl.store(status + BLAME + index, skips, faulty)
+        done += ROWS
+
+
+def prepare_rows(
+    tables: Several, at: Lanes, listed: Lanes, skip: Lanes, unscale: Lanes, factor: Lanes
+) -> None:
+    rows, settings, all_coefs = tables
+    row, coefs = rows + at * COLUMNS, all_coefs + at * COEFS
+    active = tl.where(skip, ABSENT, tl.load(row + GRAD, listed, other=ABSENT)) != ABSENT
+    group = settings + tl.load(row + GROUP, listed, other=0) * (2 * SETTINGS)
+    counter = tl.load(row + STEP, active, other=0)
+    step = tl.load(counter.to(tl.pointer_type(tl.float32)), counter != 0, other=0.0) + 1.0
+    s = load_settings(group, SIGN, SETTINGS)
+    prepared = prepare_rule(s[HYPER - SIGN :], step.to(tl.int32))
+
+    tl.store(coefs + ACTIVE, tl.where(active, 1.0, 0.0), listed)
+    tl.store(coefs + UNSCALE, unscale.to(tl.float32), listed)
+    tl.store(coefs + FACTOR, (factor * s[0]).to(tl.float32), listed)
+    for k in tl.static_range(len(prepared)):
+        tl.store(coefs + RULE_COEF + k, prepared[k].to(tl.float32), listed)
+    tl.debug_barrier()  # the compiler may load a count in more threads than the one that stores it
+    tl.store(counter.to(tl.pointer_type(tl.float32)), step, counter != 0)
+
+
+def _decide(
+    rows: Lanes,
+    owners: Lanes,
+    settings: Lanes,
+    partials: Lanes,
+    coefs: Lanes,
+    status: Lanes,
+    norm_out: Lanes,
+    totals: Lanes,
+    row_count: int,
+    chunks: int,
+    total_count: int,
+) -> None:
+    total = sum_totals(totals, total_count)
+    norm, skip, unscale, factor = judge(total, load_settings(settings, 0, SIGN))
+    counts = tally(skip, load_tuple(status, BLAME))
+    tl.debug_barrier()  # every warp has read the status before one of them overwrites it
+    tl.store(norm_out, norm.to(tl.float32))
+    for k in tl.static_range(BLAME):
+        tl.store(status + k, counts[k])
+    if skip & (total_count > 0):
+        blame((rows, owners, partials, status), chunks, total, unscale, counts[SKIPS])
+
+    done = 0
+    while done < row_count:
+        at = done + tl.arange(0, ROWS)
+        prepare_rows((rows, settings, coefs), at, at < row_count, skip, unscale, factor)
+        done += ROWS
+
+
+@functools.cache
+def _kernel(prepare: Callable[..., Any]) -> Kernel:
+    return compile_kernel(_decide, prepare.__name__.replace("prepare", "decide"), prepare_rule=prepare)
+
+
+def decide(table: Table, prepare: Callable[..., Any], totals: torch.Tensor) -> None:
+    t = table
+    tensors = (t.rows, t.owners, t.settings, t.partials, t.coefs, t.status, t.norm, totals)
+    counts = (tensor.shape[0] for tensor in (t.rows, t.owners, totals))
+    launch(_kernel(prepare), 1, *tensors, *counts, num_warps=WARPS)

@@ -1,0 +1,90 @@
+"""The measuring pass in Triton."""
+
+import functools
+
+import triton.language as tl
+
+from mpt.kernels.formats import widen
+from mpt.kernels.gpu.blocks import NARROW, RAGGED, WIDE, extent, load, misalignment
+from mpt.kernels.gpu.jit import Kernel, compile_kernel, launch
+from mpt.kernels.layout import ABSENT, CHUNK, COLUMNS, DTYPE_NAMES, GRAD, Span, Table
+from mpt.kernels.primitives import INF, PER_VARIANT, Const, Lanes, Several
+
+DTYPE = PER_VARIANT
+
+# The reduction tree: element i of a chunk joins sum i % SUMS, and the sums are then added in pairs.
+LEVELS = 10
+SUMS = 1 << LEVELS
+
+# Squares are taken in fp32, since float64 is slow on most GPUs. If a chunk's sum overflows, or is so small
+# that underflow could show, it is taken again with every element scaled by a power of two.
+SMALLEST_SUM, SCALE_UP, SCALE_DOWN = 2.0**-100, 2.0**100, 2.0**-80
+
+
+def pairwise_sum(sums: Lanes) -> Lanes:
+    # One `tl.sum` over all would choose its tree by warp count and alignment.
+    for level in tl.static_range(1, LEVELS):
+        sums = tl.sum(tl.reshape(sums, (SUMS >> level, 2)), 1)
+    return tl.sum(sums)
+
+
+def add_tile(carried: Several, address: Lanes, tile: Several, factor: Lanes) -> Several:
+    g = widen(load(address, DTYPE, tile), DTYPE) * factor
+    return carried[0] + g * g, tl.maximum(carried[1], tl.abs(g))
+
+
+def sum_of_squares(address: Lanes, start: Lanes, count: Lanes, factor: Lanes, access: Const) -> Several:
+    """The sum, and whether underflow or overflow may have spoilt it."""
+    sums, peaks = tl.zeros((SUMS,), tl.float32), tl.zeros((SUMS,), tl.float32)
+    if access == RAGGED:
+        done = 0
+        while done < count:
+            sums, peaks = add_tile((sums, peaks), address, (start + done, count - done, SUMS, access), factor)
+            done += SUMS
+    else:
+        for at in tl.static_range(0, CHUNK, SUMS):
+            sums, peaks = add_tile((sums, peaks), address, (start + at, SUMS, SUMS, access), factor)
+    total = pairwise_sum(sums)
+    spoilt = total == INF
+    if total < SMALLEST_SUM:
+        spoilt = tl.max(peaks) > 0.0  # all-zero chunks are common in embeddings, and need no second look
+    return total, spoilt
+
+
+def sum_chunk(address: Lanes, start: Lanes, count: Lanes) -> Lanes:
+    if count < CHUNK:
+        total, spoilt = sum_of_squares(address, start, count, 1.0, RAGGED)
+    elif misalignment(address, DTYPE) != 0:
+        total, spoilt = sum_of_squares(address, start, count, 1.0, NARROW)
+    else:
+        total, spoilt = sum_of_squares(address, start, count, 1.0, WIDE)
+    exact = total.to(tl.float64)
+    if spoilt:
+        factor = tl.where(total == INF, SCALE_DOWN, SCALE_UP)
+        exact = sum_of_squares(address, start, count, factor, RAGGED)[0].to(tl.float64)
+        exact = exact / (factor.to(tl.float64) * factor.to(tl.float64))
+    return exact
+
+
+def _measure(rows: Lanes, owners: Lanes, partials: Lanes, first: int, end: int) -> None:
+    chunk = first + tl.program_id(0)
+    while chunk < end:
+        row = rows + tl.load(owners + chunk) * COLUMNS
+        address = tl.load(row + GRAD)
+        start, count = extent(row, chunk)
+        total = tl.zeros((), tl.float64)
+        if address != ABSENT:
+            total = sum_chunk(address, start, count)
+        tl.store(partials + chunk, total)
+        chunk += tl.num_programs(0)
+
+
+@functools.cache
+def _kernel(dtype: int) -> Kernel:
+    return compile_kernel(_measure, f"measure_{DTYPE_NAMES[dtype]}", DTYPE=dtype)
+
+
+def measure(table: Table, dtype: int, span: Span) -> None:
+    launch(
+        _kernel(dtype), span.end - span.first, table.rows, table.owners, table.partials, span.first, span.end
+    )

@@ -1,0 +1,34 @@
+"""The loss scaler's update, in one Triton program."""
+
+import functools
+
+import torch
+import triton.language as tl
+
+from mpt.kernels.decisions import SCALER_COUNTERS, SCALER_SETTINGS, next_scale
+from mpt.kernels.gpu.blocks import load_tuple
+from mpt.kernels.gpu.jit import Kernel, compile_kernel, launch
+from mpt.kernels.primitives import Lanes
+
+
+def _update_scale(scale: Lanes, overflow: Lanes, counters: Lanes, settings: Lanes) -> None:
+    value, counted = next_scale(
+        tl.load(scale).to(tl.float64),
+        tl.load(overflow) != 0,
+        load_tuple(counters, SCALER_COUNTERS),
+        load_tuple(settings, SCALER_SETTINGS),
+    )
+    tl.store(scale, value.to(tl.float32))
+    for k in tl.static_range(SCALER_COUNTERS):
+        tl.store(counters + k, counted[k])
+
+
+@functools.cache
+def _kernel() -> Kernel:
+    return compile_kernel(_update_scale, "update_scale")
+
+
+def update_scale(
+    scale: torch.Tensor, overflow: torch.Tensor, counters: torch.Tensor, settings: torch.Tensor
+) -> None:
+    launch(_kernel(), 1, scale, overflow, counters, settings, num_warps=1)

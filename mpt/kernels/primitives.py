@@ -1,0 +1,70 @@
+"""The few names that shared code may use beyond operators, and the binder that gives them meaning.
+
+Shared code (`rules`, `formats`, `tile`, `decisions`) imports neither compiler. It is written against the
+declarations below, and each back end compiles a copy in which its own definitions stand in their place.
+So it must keep to what all of them accept: arithmetic, tuples, and `if` on compile-time constants alone.
+"""
+
+import dis
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any
+
+Lanes = Any  # a block in Triton, a vector or a scalar in Numba, a tensor in torch
+Several = Any  # a tuple of Lanes
+Const = Any  # known at compile time
+
+INF = float("inf")
+
+sqrt: Callable[[Lanes], Lanes]  # correctly rounded
+div: Callable[[Lanes, Lanes], Lanes]  # correctly rounded
+where: Callable[[Lanes, Lanes, Lanes], Lanes]
+magnitude: Callable[[Lanes], Lanes]
+as_bits: Callable[[Lanes], Lanes]  # fp32 reinterpreted as int32
+as_float: Callable[[Lanes], Lanes]  # and back
+from_half: Callable[[Lanes], Lanes]  # fp16 bits to fp32
+to_half: Callable[[Lanes], Lanes]  # fp32 to sign-extended fp16 bits, to nearest even
+single: Callable[[Lanes], Lanes]  # float64 rounded to the nearest fp32 value, as float64
+power: Callable[[Lanes, Lanes], Lanes]  # float64 to a whole power, by squaring: `pow` differs by platform
+load: Callable[[Lanes, Const, Any], Lanes]  # (address, element type, tile)
+store: Callable[[Lanes, Const, Any, Lanes], None]  # (address, element type, tile, value)
+
+sqrt = div = where = magnitude = as_bits = as_float = from_half = to_half = NotImplemented
+single = power = load = store = NotImplemented
+
+# Stands for a module-level name whose value differs for each compiled variant.
+PER_VARIANT: Any = NotImplemented
+
+
+class Binder:
+    """Copies a function, and every function of ours that it calls, with some global names replaced.
+
+    `compile` wraps each called function, and `constant` each number that a function reads from its module.
+    """
+
+    def __init__(
+        self,
+        names: Mapping[str, Any],
+        compile: Callable[[Any], Any] = lambda function: function,
+        constant: Callable[[Any], Any] = lambda value: value,
+    ) -> None:
+        self._names, self._compile, self._constant = names, compile, constant
+        self._compiled: dict[FunctionType, Any] = {}
+
+    def __call__(self, function: Any) -> Any:
+        scope = {**function.__globals__, **self._names}
+        read = {step.argval for step in dis.get_instructions(function) if step.opname == "LOAD_GLOBAL"}
+        for name in read & scope.keys():
+            scope[name] = self._resolve(scope[name])
+        copy = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+        copy.__annotations__, copy.__kwdefaults__ = function.__annotations__, function.__kwdefaults__
+        return copy
+
+    def _resolve(self, value: Any) -> Any:
+        if isinstance(value, int | float):
+            return self._constant(value)
+        if isinstance(value, FunctionType) and value.__module__.startswith(__package__):
+            if value not in self._compiled:
+                self._compiled[value] = self._compile(self(value))
+            return self._compiled[value]
+        return value

@@ -1,0 +1,76 @@
+"""The update rules. Each is written here once, and both back ends compile it to the same bits.
+
+A rule has two parts. `prepare(h, step)` runs in float64 once for each tensor, and turns the group's
+hyperparameters into coefficients. `apply(w, g, moments, c)` runs in fp32 on every element, with the gradient
+already unscaled and clipped, and returns the new weight and moments.
+"""
+
+from mpt.kernels.layout import Rule
+from mpt.kernels.primitives import Lanes, Several, div, power, sqrt, where
+
+
+def with_l2(g: Lanes, w: Lanes, l2: Lanes) -> Lanes:
+    # Selected, not multiplied by zero: an infinite weight (a mask, say) must not poison its gradient.
+    return where(l2 == 0.0, g, g + l2 * w)
+
+
+def prepare_sgd(h: Several, step: Lanes) -> Several:
+    lr, l2, momentum, dampening, nesterov = h[0], h[1], h[2], h[3], h[4]
+    # As in torch, the first gradient enters the buffer undamped.
+    return lr, l2, momentum, where(step == 1, 1.0, 1.0 - dampening), nesterov
+
+
+def sgd(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
+    lr, l2 = c[0], c[1]
+    return w - lr * with_l2(g, w, l2), moments
+
+
+def sgd_momentum(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
+    lr, l2, momentum, gain, nesterov = c[0], c[1], c[2], c[3], c[4]
+    g = with_l2(g, w, l2)
+    buffer = momentum * moments[0] + gain * g
+    return w - lr * where(nesterov == 0.0, buffer, g + momentum * buffer), (buffer,)
+
+
+def prepare_adam(h: Several, step: Lanes) -> Several:
+    lr, l2, decay, beta1, beta2, eps = h[0], h[1], h[2], h[3], h[4], h[5]
+    step_size = div(lr, 1.0 - power(beta1, step))
+    correction = div(1.0, sqrt(1.0 - power(beta2, step)))
+    return l2, beta1, 1.0 - beta1, beta2, 1.0 - beta2, 1.0 - lr * decay, step_size, correction, eps
+
+
+def adam_moments(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
+    l2, beta1, rest1, beta2, rest2 = c[0], c[1], c[2], c[3], c[4]
+    g = with_l2(g, w, l2)
+    return beta1 * moments[0] + rest1 * g, beta2 * moments[1] + rest2 * g * g
+
+
+def adam_weight(w: Lanes, m: Lanes, v: Lanes, c: Several) -> Lanes:
+    shrink, step_size, correction, eps = c[5], c[6], c[7], c[8]
+    return w * shrink - step_size * div(m, sqrt(v) * correction + eps)
+
+
+def adam(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
+    m, v = adam_moments(w, g, moments, c)
+    return adam_weight(w, m, v, c), (m, v)
+
+
+def amsgrad(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
+    m, v = adam_moments(w, g, moments, c)
+    peak = where(moments[2] > v, moments[2], v)
+    return adam_weight(w, m, peak, c), (m, v, peak)
+
+
+def prepare_operand(h: Several, step: Lanes) -> Several:
+    return (h[0],)
+
+
+def divide(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
+    return div(g, c[0]), moments
+
+
+SGD = Rule(sgd, prepare_sgd)
+SGD_MOMENTUM = Rule(sgd_momentum, prepare_sgd, moments=1)
+ADAM = Rule(adam, prepare_adam, moments=2)
+AMSGRAD = Rule(amsgrad, prepare_adam, moments=3)
+DIVIDE = Rule(divide, prepare_operand, reports=True)

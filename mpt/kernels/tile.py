@@ -1,0 +1,56 @@
+"""The update of one tile of elements: load, apply the rule, store. A back end says what a tile is."""
+
+from typing import Any
+
+from mpt.kernels.formats import read_master, widen, write_master
+from mpt.kernels.layout import (
+    FACTOR,
+    FP32,
+    GRAD,
+    INT16,
+    MASTER,
+    MOMENT,
+    PLAIN,
+    RULE_COEF,
+    SPLIT,
+    UNSCALE,
+    WEIGHT,
+    Variant,
+)
+from mpt.kernels.primitives import PER_VARIANT, Lanes, Several, load, store
+
+apply_rule = GRAD_DTYPE = WEIGHT_DTYPE = MASTER_FORMAT = EXTRA_DTYPE = MOMENTS = PER_VARIANT
+
+
+def constants(variant: Variant) -> dict[str, Any]:
+    return {
+        "apply_rule": variant.rule.apply,
+        "GRAD_DTYPE": variant.grad,
+        "WEIGHT_DTYPE": variant.weight,
+        "MASTER_FORMAT": variant.master,
+        "EXTRA_DTYPE": INT16 if variant.master == SPLIT else FP32,
+        "MOMENTS": variant.rule.moments,
+        "REPORTS": variant.rule.reports,
+    }
+
+
+def update_tile(row: Several, coefs: Several, tile: Several, grad_tile: Several) -> Lanes:
+    """Returns the new fp32 weights. The gradient has a tile of its own because it may be less aligned."""
+    grad = load(row[GRAD], GRAD_DTYPE, grad_tile)
+    weight = load(row[WEIGHT], WEIGHT_DTYPE, tile)
+    extra = weight if MASTER_FORMAT == PLAIN else load(row[MASTER], EXTRA_DTYPE, tile)
+    moments: Several = ()
+    for k in range(MOMENTS):
+        moments = moments + (load(row[MOMENT + k], FP32, tile),)  # noqa: RUF005
+
+    g = widen(grad, GRAD_DTYPE) * coefs[UNSCALE] * coefs[FACTOR]
+    w = read_master(weight, extra, WEIGHT_DTYPE, MASTER_FORMAT)
+    w, moments = apply_rule(w, g, moments, coefs[RULE_COEF:])
+    weight, extra = write_master(w, WEIGHT_DTYPE, MASTER_FORMAT)
+
+    store(row[WEIGHT], WEIGHT_DTYPE, tile, weight)
+    if MASTER_FORMAT != PLAIN:
+        store(row[MASTER], EXTRA_DTYPE, tile, extra)
+    for k in range(MOMENTS):
+        store(row[MOMENT + k], FP32, tile, moments[k])
+    return widen(weight, WEIGHT_DTYPE)

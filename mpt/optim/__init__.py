@@ -1,0 +1,1 @@
+"""The `torch.optim` protocol on top of the engine."""

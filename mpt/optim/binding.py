@@ -1,0 +1,204 @@
+"""Ties an optimizer's parameters, gradients and state to the engine's tables, and notices when they change.
+
+The checks in `holds` and `aim` run on every step, so they are a few C loops over lists. Anything that looks
+at tensors one by one in Python runs only after one of them has failed.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from itertools import chain, compress
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+
+from mpt.engine import tensors
+from mpt.engine.batch import Batch, Entry
+from mpt.engine.guard import Guard
+from mpt.engine.ledger import Ledger
+from mpt.kernels.layout import ABSENT, DTYPES, GRAD, MASTER, MAX_MOMENTS, MOMENT, STEP, WEIGHT, Variant
+from mpt.optim.options import Group, Member, Plan, members
+from mpt.optim.state import Store, extra_of, need_of
+
+_address = torch.Tensor.data_ptr
+
+
+def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(is_, a, b))
+
+
+def _listed(groups: list[Group]) -> list[torch.Tensor]:
+    return list(chain.from_iterable(group["params"] for group in groups))
+
+
+def _check_gradient(member: Member, grad: torch.Tensor) -> None:
+    name = f"the gradient of {member.name}"
+    tensors.check(grad, name)
+    tensors.check_partner(grad, name, member.param, "the parameter")
+
+
+def _select(everyone: list[Member], plans: list[Plan], state: Any, store: Store) -> list[Member]:
+    """Those with a gradient, checked; and those that are ready for one, so that its return costs nothing."""
+    chosen = []
+    for member in everyone:
+        if member.param.grad is not None:
+            tensors.check(member.param, member.name)
+            _check_gradient(member, member.param.grad)
+            chosen.append(member)
+        elif member.param in state:
+            with contextlib.suppress(TypeError, ValueError):
+                tensors.check(member.param, member.name)
+                if not store.misfits(need_of(member, plans[member.group]), state[member.param]):
+                    chosen.append(member)
+    tensors.check_disjoint([member.param for member in chosen], lambda index: chosen[index].name)
+    return chosen
+
+
+class _StateWatch:
+    """Notices any change to which memory `optimizer.state` holds, without keeping that memory alive."""
+
+    def __init__(self, state: Any, views: list[torch.Tensor]) -> None:
+        self._keys, self._entries = list(state), list(state.values())
+        values = self._values()
+        ours = set(map(id, views))
+        self._is_ours = [id(value) in ours for value in values]
+        own = list(compress(values, self._is_ours))
+        self._all_ours, self._addresses = all(self._is_ours), list(map(_address, own))
+        # While none of them has died, no other tensor can have taken one's address.
+        self._dead: list[Any] = []
+        self._references = [weakref.ref(view, self._dead.append) for view in own]
+        # Views of one buffer share its version counter.
+        heads = {view.untyped_storage().data_ptr(): view for view in own}
+        self._heads = [weakref.ref(view) for view in heads.values()]
+
+    def _values(self) -> list[Any]:
+        return list(chain.from_iterable(map(dict.values, self._entries)))
+
+    def holds(self, state: Any) -> bool:
+        if self._dead or not _same(list(state.values()), self._entries) or not _same(list(state), self._keys):
+            return False
+        values = self._values()
+        try:
+            return (
+                list(map(_address, values if self._all_ours else compress(values, self._is_ours)))
+                == self._addresses
+            )
+        except (TypeError, RuntimeError):  # something that has no address took a view's place
+            return False
+
+    def buffers(self) -> list[Any]:
+        return [head() for head in self._heads]
+
+
+class Binding:
+    def __init__(
+        self, groups: list[Group], plans: list[Plan], state: Any, store: Store, ledger: Ledger
+    ) -> None:
+        """Checks everything first, then gives state to the parameters that have a gradient."""
+        everyone = list(members(groups))
+        self._members = _select(everyone, plans, state, store)
+        self._params = [member.param for member in self._members]
+        needs = [need_of(member, plans[member.group]) for member in self._members]
+        entries = [_entry(member, plans[member.group]) for member in self._members]
+        home = everyone[0].param.device if everyone else torch.device("cpu")
+        with torch.inference_mode(False):
+            self.batch = Batch(entries, len(groups), ledger, home)
+        store.settle(needs, state)
+
+        self._plans, self._sizes, self._listed = (
+            plans,
+            [len(group["params"]) for group in groups],
+            _listed(groups),
+        )
+        bound = set(map(id, self._params))
+        self._unbound = [member.param for member in everyone if id(member.param) not in bound]
+        self._param_guard, self._weights = Guard(self._params), list(map(_address, self._params))
+        self._layouts = [tensors.layout_of(param) for param in self._params]
+        self._scattered = [row for row, param in enumerate(self._params) if not tensors.is_dense(param)]
+        self._grad_dtypes = [entry.variant.grad for entry in entries]
+        self._present: list[bool] | None = None
+        self._point_at_state([state[param] for param in self._params])
+        self._state = _StateWatch(
+            state, [state[need.member.param][key] for need in needs for key in need.dtypes]
+        )
+
+    def _point_at_state(self, states: list[dict[str, Any]]) -> None:
+        self.batch.point(WEIGHT, self._weights)
+        self.batch.point(STEP, [_address(state["step"]) for state in states])
+        extras = map(extra_of, self._params, states)
+        self.batch.point(MASTER, [0 if extra is None else _address(extra) for extra in extras])
+        keys = [self._plans[member.group].moments for member in self._members]
+        for k in range(MAX_MOMENTS):
+            column = [_address(s[own[k]]) if k < len(own) else 0 for s, own in zip(states, keys, strict=True)]
+            self.batch.point(MOMENT + k, column)
+
+    def holds(self, groups: list[Group], plans: list[Plan], state: Any) -> bool:
+        """Whether the parameters and their state are still those that were bound."""
+        return (
+            plans == self._plans
+            and [len(group["params"]) for group in groups] == self._sizes
+            and _same(_listed(groups), self._listed)
+            and self._param_guard.holds(self._params)
+            and list(map(_address, self._params)) == self._weights
+            and self._state.holds(state)
+            and all(param.grad is None for param in self._unbound)
+        )
+
+    def gradients(self) -> list[torch.Tensor] | None:
+        """This step's gradients, checked; or None if one has a dtype that the tables were not made for."""
+        grads: list[Any] = [param.grad for param in self._params]
+        present = [grad is not None for grad in grads]
+        grads = list(compress(grads, present))
+        if present != self._present or not self._grad_guard.holds(grads):
+            rows = list(compress(range(len(present)), present))
+            for row, grad in zip(rows, grads, strict=True):
+                _check_gradient(self._members[row], grad)
+            if any(
+                DTYPES[grad.dtype] != self._grad_dtypes[row] for row, grad in zip(rows, grads, strict=True)
+            ):
+                return None
+            self._rows, self._updated = np.array(rows, np.int64), list(compress(self._params, present))
+            self._restrided = [
+                k for k, row in enumerate(rows) if not tensors.has_layout(grads[k], self._layouts[row])
+            ]
+            self._grad_guard: Guard = Guard(grads)
+            self._present, self._addresses = present, list[int]()
+        return grads
+
+    @contextlib.contextmanager
+    def aimed_at(self, grads: list[torch.Tensor]) -> Iterator[Batch]:
+        """The batch, pointing at these gradients. Layouts that kernels cannot walk go through copies."""
+        for k in self._restrided:
+            grads[k] = tensors.copy_as(grads[k], self._layouts[self._rows[k]])
+        if (addresses := list(map(_address, grads))) != self._addresses:
+            column = np.full(len(self._params), ABSENT, np.int64)
+            column[self._rows] = addresses
+            for k in np.flatnonzero(column[self._rows] == 0):  # empty, or else freed
+                _check_gradient(self._members[self._rows[k]], grads[k])
+            self.batch.point(GRAD, column)
+            self._addresses = addresses
+        copies = {
+            row: tensors.copy_as(self._params[row], self._layouts[row])
+            for row in self._scattered
+            if self._params[row].grad is not None
+        }
+        if copies:
+            self.batch.point(WEIGHT, [_address(copies.get(row, p)) for row, p in enumerate(self._params)])
+
+        yield self.batch
+
+        for row, copy in copies.items():
+            self._params[row].detach().copy_(copy)
+        torch.autograd.graph.increment_version(self._updated + self._state.buffers())
+
+
+def _entry(member: Member, plan: Plan) -> Entry:
+    param = member.param
+    grad_dtype = param.grad.dtype if param.grad is not None else param.grad_dtype
+    weight = DTYPES[param.dtype]
+    variant = Variant(
+        plan.rule, DTYPES.get(grad_dtype, weight), weight, plan.master_format(param.dtype, member.name)
+    )
+    return Entry(param.device, variant, param.numel(), member.group, member.position)

@@ -1,0 +1,119 @@
+"""State dicts that keep every bit. torch's own loading casts all state to the parameter's dtype."""
+
+import copy
+from typing import Any
+
+import torch
+
+from mpt.engine import buffers
+from mpt.optim.options import Group, Member, Plan, members
+from mpt.optim.state import EXTRA_DTYPES, Need, ParamState, State, Store, check_value, extra_of
+
+# The version stands in every parameter group, the one place where distributed checkpoints keep extra keys.
+FORMAT_KEY, FORMAT = "mpt_format", 1
+
+# How state is stored is the choice of the optimizer that loads, not of the one that saved.
+_KEPT_OPTIONS = ("master", FORMAT_KEY, "param_names")
+
+
+def export(param: torch.Tensor, state: ParamState, store: Store) -> ParamState:
+    """Live like torch's, but without the flat buffers, which `pickle` would write once for every view."""
+    return {
+        key: buffers.with_own_storage(value) if value is store.own(param, key) is not None else value
+        for key, value in state.items()
+    }
+
+
+def merge_groups(own: list[Group], checkpoint: dict[str, Any], required: tuple[str, ...]) -> list[Group]:
+    """The checkpoint's groups, checked against the optimizer's and completed from them."""
+    if not isinstance(checkpoint.get("state"), dict) or "param_groups" not in checkpoint:
+        raise ValueError("the checkpoint lacks 'state' or 'param_groups'; pass an optimizer's state_dict()")
+    saved = checkpoint["param_groups"]
+    sizes, saved_sizes = ([len(group.get("params", ())) for group in groups] for groups in (own, saved))
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"the checkpoint's parameter groups have sizes {saved_sizes}, but this optimizer's have {sizes}; "
+            "build it with the same groups"
+        )
+    merged = []
+    for mine, theirs in zip(own, saved, strict=True):
+        if theirs.get(FORMAT_KEY, 0) > FORMAT:
+            raise ValueError(
+                f"the checkpoint has format {theirs[FORMAT_KEY]}, and this version reads up to {FORMAT}; upgrade mpt"
+            )
+        if missing := [key for key in required if key not in theirs]:
+            raise ValueError(
+                f"the checkpoint has no {missing[0]!r}, so it is from another kind of optimizer; "
+                "load it into the kind that saved it"
+            )
+        names, saved_names = list(mine.get("param_names", ())), list(theirs.get("param_names", ()))
+        known = set(saved_names)
+        for name, saved_name in zip(names, saved_names, strict=False):
+            if name != saved_name and name in known and saved_name in names:
+                raise ValueError(
+                    f"the checkpoint has parameter {saved_name!r} where this optimizer has {name!r}; "
+                    "list the parameters in the order in which they were saved"
+                )
+        merged.append({**mine, **theirs, **{key: mine[key] for key in _KEPT_OPTIONS if key in mine}})
+    return merged
+
+
+def read_state(
+    own: list[Group], current: Any, checkpoint: dict[str, Any], plans: list[Plan], store: Store
+) -> State:
+    """A new `optimizer.state` with a copy of the checkpoint's."""
+    keys = [key for group in checkpoint["param_groups"] for key in group["params"]]
+    if unknown := checkpoint["state"].keys() - set(keys):
+        raise ValueError(
+            f"the checkpoint has state for {next(iter(unknown))!r}, which none of its groups lists; "
+            "pass an optimizer's state_dict() unchanged"
+        )
+    needs, states = [], []
+    for member in members(own):
+        saved = {k: v for k, v in checkpoint["state"].get(keys[member.position], {}).items() if v is not None}
+        is_ours = FORMAT_KEY in checkpoint["param_groups"][member.group]
+        if saved:
+            _complete(member, saved, plans[member.group])
+        # A checkpoint that says nothing of masters leaves them as they are, so that they may be loaded first.
+        extra = extra_of(member.param, current.get(member.param, {}))
+        if extra is not None and (saved or not is_ours) and not saved.keys() & EXTRA_DTYPES.keys():
+            saved[next(key for key, dtype in EXTRA_DTYPES.items() if dtype == extra.dtype)] = extra
+        if saved:
+            dtypes = dict.fromkeys(("step", *plans[member.group].moments), torch.float32)
+            # A master keeps its format until the next step: converting needs the weight, which may load later.
+            dtypes.update((key, dtype) for key, dtype in EXTRA_DTYPES.items() if key in saved)
+            needs.append(Need(member, dtypes))
+            states.append({key: _adopt(member, key, value, dtypes, store) for key, value in saved.items()})
+    params = (need.member.param for need in needs)
+    return State(dict, zip(params, store.rehouse(needs, states), strict=True))
+
+
+def _complete(member: Member, saved: ParamState, plan: Plan) -> None:
+    if member.param.is_meta:
+        raise ValueError(f"{member.name} is on the meta device; give it memory before loading its state")
+    for key, dtype in EXTRA_DTYPES.items():
+        if key in saved and getattr(saved[key], "dtype", None) != dtype:
+            del saved[key]  # cast on its way through a torch optimizer, which did not keep it up to date
+    if "momentum_buffer" in saved:
+        saved.setdefault("step", 1.0)  # torch's SGD keeps no count
+    # SGD has no buffer until its first step with momentum.
+    needed = [key for key in ("step", *plan.moments) if key != "momentum_buffer"]
+    if missing := [key for key in needed if key not in saved]:
+        raise ValueError(
+            f"the checkpoint has no {missing[0]!r} for {member.name}; load a complete checkpoint"
+        )
+    if "momentum_buffer" in plan.moments and "momentum_buffer" not in saved:
+        saved["step"] = 0.0
+    for key in saved.keys() & {"step", *plan.moments, *EXTRA_DTYPES}:
+        check_value(member, key, saved[key])
+
+
+def _adopt(member: Member, key: str, value: Any, dtypes: dict[str, torch.dtype], store: Store) -> Any:
+    if key not in dtypes:
+        return copy.deepcopy(value)
+    # A round trip through `state_dict` hands our own memory back, and need not copy it.
+    view = store.own(member.param, key)
+    if view is not None and isinstance(value, torch.Tensor):
+        facts = [(t.data_ptr(), t.dtype, t.device, t.stride()) for t in (view, value)]
+        return view if facts[0] == facts[1] else value
+    return value

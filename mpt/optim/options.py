@@ -1,0 +1,96 @@
+"""Reads and validates the options in a parameter group."""
+
+import math
+import numbers
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from mpt.engine.settings import Scalar
+from mpt.kernels.layout import FULL, PLAIN, SPLIT, Rule
+
+Group = dict[str, Any]
+
+
+class Plan(NamedTuple):
+    """The options of a group that decide which state and which kernel its parameters need."""
+
+    rule: Rule
+    moments: tuple[str, ...]  # their keys in `state`
+    master: str
+
+    def master_format(self, dtype: torch.dtype, name: str) -> int:
+        if dtype == torch.float32:
+            return PLAIN
+        if dtype == torch.float16 and self.master == "split":
+            raise ValueError(
+                f"{name} is float16, and only bfloat16 can be split; use master='auto' or 'fp32'"
+            )
+        return SPLIT if dtype == torch.bfloat16 and self.master != "fp32" else FULL
+
+
+class Member(NamedTuple):
+    """A parameter and its place in the optimizer."""
+
+    param: torch.Tensor
+    position: int  # counted over all groups, as in a state dict
+    group: int
+    label: str | int  # its name if it has one, else its position
+
+    @property
+    def name(self) -> str:
+        return f"parameter {self.label!r}"
+
+
+def members(groups: list[Group]) -> Iterator[Member]:
+    """Every parameter, once."""
+    seen, position = set(), 0
+    for index, group in enumerate(groups):
+        names = group.get("param_names", ())
+        for at, param in enumerate(group["params"]):
+            if id(param) not in seen:
+                seen.add(id(param))
+                yield Member(param, position, index, names[at] if at < len(names) else position)
+            position += 1
+
+
+def number(value: Any, name: str, low: float = 0.0, below: float = math.inf) -> Scalar:
+    """A hyperparameter in [low, below). A tensor on a GPU is passed unread, since reading would wait."""
+    plain = value
+    if type(value) is not float:
+        if isinstance(value, torch.Tensor):
+            if value.numel() != 1 or value.is_complex():
+                raise ValueError(f"Tensor {name} must be 1-element and real; got shape {tuple(value.shape)}")
+            if not value.is_cpu:
+                return value
+            plain = value.item()
+        elif isinstance(value, numbers.Real):
+            plain = value = float(value)
+        else:
+            raise TypeError(f"Invalid {name}: {value!r}; pass a number or a 1-element tensor")
+    if not (low <= plain < below and plain != -math.inf):
+        allowed = f"in [{low:g}, {below:g})" if below < math.inf else f"of at least {low:g}"
+        raise ValueError(f"Invalid {name}: {plain}; use a finite value {allowed}")
+    return value
+
+
+def master_mode(group: Group) -> str:
+    if group["differentiable"]:
+        raise ValueError(
+            "differentiable=True is not supported, since kernels bypass autograd; use torch.optim"
+        )
+    if group["master"] not in ("auto", "split", "fp32"):
+        raise ValueError(f"Invalid master: {group['master']!r}; use 'auto', 'split' or 'fp32'")
+    return group["master"]
+
+
+def betas_of(group: Group) -> tuple[Scalar, Scalar]:
+    try:
+        first, second = group["betas"]
+    except (TypeError, ValueError):
+        raise ValueError(f"Invalid betas: {group['betas']!r}; pass a pair such as (0.9, 0.999)") from None
+    return (
+        number(first, "beta parameter at index 0 (betas)", below=1.0),
+        number(second, "beta parameter at index 1 (betas)", below=1.0),
+    )

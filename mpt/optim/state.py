@@ -1,0 +1,182 @@
+"""Keeps each parameter's state complete, in the right format, and in flat buffers."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from mpt.engine import buffers, tensors
+from mpt.engine.tensors import Layout
+from mpt.kernels import eager
+from mpt.kernels.layout import FULL, PLAIN, SPLIT
+from mpt.optim.options import Member, Plan
+
+ParamState = dict[str, Any]
+
+EXTRAS = {SPLIT: ("remainder", torch.int16), FULL: ("master", torch.float32)}
+EXTRA_DTYPES = dict(EXTRAS.values())
+_SCALAR: Layout = (torch.Size(), ())
+
+
+class _Unborn(dict[str, Any]):
+    """The state of a parameter that has none. It joins the optimizer's when something is put into it."""
+
+    def __init__(self, owner: "State", param: torch.Tensor) -> None:
+        self._owner, self._param = owner, param
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        self._owner.setdefault(self._param, self)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def update(self, *others: Any, **named: Any) -> None:
+        for key, value in dict(*others, **named).items():
+            self[key] = value
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+class State(defaultdict[torch.Tensor, Any]):
+    """`optimizer.state`. Reading leaves no empty entry behind: checkpointers take any entry for a full state."""
+
+    def __missing__(self, param: torch.Tensor) -> ParamState:
+        return _Unborn(self, param)
+
+
+class Need(NamedTuple):
+    """The state that one parameter should have."""
+
+    member: Member
+    dtypes: dict[str, torch.dtype]
+
+
+def need_of(member: Member, plan: Plan) -> Need:
+    dtypes = dict.fromkeys(("step", *plan.moments), torch.float32)
+    if (master := plan.master_format(member.param.dtype, member.name)) != PLAIN:
+        dtypes.update([EXTRAS[master]])
+    return Need(member, dtypes)
+
+
+def extra_of(param: torch.Tensor, state: ParamState) -> torch.Tensor | None:
+    """The remainder or master in `state` that can belong to this weight, in whichever format it is."""
+    keys = {torch.bfloat16: ("remainder", "master"), torch.float16: ("master",)}.get(param.dtype, ())
+    for key in keys:
+        # In another dtype it has been through torch's `load_state_dict`, which casts, and means nothing.
+        if isinstance(extra := state.get(key), torch.Tensor) and extra.dtype == EXTRA_DTYPES[key]:
+            return extra
+    return None
+
+
+def read_master(member: Member, state: ParamState) -> torch.Tensor:
+    weight, extra = member.param.detach(), extra_of(member.param, state)
+    if extra is not None:
+        check_value(member, "master", extra)
+        extra = extra.to(weight.device)
+    return eager.read_master(weight, extra)
+
+
+def check_value(member: Member, key: str, value: Any) -> None:
+    """Raises unless `value` can be copied into a parameter's state."""
+    if key == "step" and isinstance(value, int | float):
+        return
+    remedy = "load a checkpoint of this model, or delete the parameter's state to start it afresh"
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_meta:
+        raise ValueError(f"'{key}' of {member.name} is not a dense tensor with data; {remedy}")
+    if value.numel() != 1 if key == "step" else value.shape != member.param.shape:
+        raise ValueError(
+            f"'{key}' of {member.name} has shape {tuple(value.shape)}, "
+            f"but the parameter has {tuple(member.param.shape)}; {remedy}"
+        )
+
+
+class Store:
+    """Allocates state. It never writes into a tensor that was replaced, which its owner may still be using,
+    and holds none itself, so a buffer is freed once `optimizer.state` has let go of its views."""
+
+    def __init__(self) -> None:
+        self._views: weakref.WeakValueDictionary[tuple[int, str], torch.Tensor] = (
+            weakref.WeakValueDictionary()
+        )
+        self._addresses: dict[tuple[int, str], int] = {}
+
+    def own(self, param: torch.Tensor, key: str) -> torch.Tensor | None:
+        """The view that was last allocated for this, if it still is one."""
+        view = self._views.get((id(param), key))
+        return view if view is not None and view.data_ptr() == self._addresses[id(param), key] else None
+
+    def misfits(self, need: Need, state: ParamState) -> list[str]:
+        """The keys for which `state` holds nothing that kernels can use as it is."""
+        param = need.member.param
+        layout = tensors.layout_of(param)
+        return [
+            key
+            for key, dtype in need.dtypes.items()
+            if (view := self.own(param, key)) is None
+            or view is not state.get(key)
+            or (view.dtype, view.device) != (dtype, param.device)
+            or not tensors.has_layout(view, _SCALAR if key == "step" else layout)
+            or not tensors.has_memory(view)
+        ]
+
+    def rehouse(self, needs: Sequence[Need], states: Sequence[ParamState]) -> list[ParamState]:
+        """New state dicts that meet the needs, with the values of the old and zeros for what they lack.
+
+        Nothing that exists is changed, so a failure on the way loses nothing.
+        """
+        wanted: dict[tuple[str, torch.dtype, torch.device], list[int]] = {}
+        for index, (need, state) in enumerate(zip(needs, states, strict=True)):
+            for key in self.misfits(need, state):
+                if state.get(key) is not None:
+                    check_value(need.member, key, state[key])
+                wanted.setdefault((key, need.dtypes[key], need.member.param.device), []).append(index)
+
+        housed, placed = [dict(state) for state in states], []
+        with torch.inference_mode(False), torch.no_grad():
+            for (key, dtype, device), indices in wanted.items():
+                params = [needs[index].member.param for index in indices]
+                layouts = [_SCALAR if key == "step" else tensors.layout_of(param) for param in params]
+                for index, param, view in zip(
+                    indices, params, buffers.allocate(layouts, dtype, device)[1], strict=True
+                ):
+                    _fill(view, key, param, states[index].get(key))
+                    housed[index][key] = view
+                    placed.append(((id(param), key), view))
+        for place, view in placed:
+            self._views[place], self._addresses[place] = view, view.data_ptr()
+        return housed
+
+    def settle(self, needs: Sequence[Need], state: dict[torch.Tensor, Any]) -> None:
+        """Brings the optimizer's `state` to what the needs say, keeping every fp32 value."""
+        old = [state.get(need.member.param, {}) for need in needs]
+        for need, before in zip(needs, old, strict=True):
+            if (extra := extra_of(need.member.param, before)) is not None:
+                check_value(need.member, "master", extra)
+        for need, before, after in zip(needs, old, self.rehouse(needs, old), strict=True):
+            param = need.member.param
+            for key in EXTRA_DTYPES.keys() - need.dtypes.keys():
+                after.pop(key, None)
+            was, now = extra_of(param, before), extra_of(param, after)
+            if was is not None and now is not None and was.dtype != now.dtype:
+                # The formats round ties differently, so the weight is written too.
+                eager.write_master(read_master(need.member, before), param.detach(), now)
+            if "momentum_buffer" in after and before.get("momentum_buffer") is None:
+                after["step"].zero_()  # SGD knows a new buffer by a count of zero
+            entry = state.setdefault(param, {})
+            entry.clear()
+            entry.update(after)
+
+
+def _fill(view: torch.Tensor, key: str, param: torch.Tensor, value: Any) -> None:
+    if key in EXTRA_DTYPES and getattr(value, "dtype", None) != view.dtype:
+        value = param if key == "master" else None
+    if isinstance(value, torch.Tensor):
+        view.copy_(value.reshape(view.shape))
+    elif value is not None:
+        view.fill_(value)
