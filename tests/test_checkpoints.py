@@ -1,0 +1,269 @@
+"""A checkpoint keeps every bit, and a resumed run is the run that was never broken."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import mpt
+from tests.helpers import (
+    BF16,
+    FP32,
+    NAN,
+    ULPS_PER_STEP,
+    assert_equal,
+    assert_same_bits,
+    assert_ulps,
+    bits,
+    cases,
+    clones,
+    each_16_bit_format,
+    each_format,
+    formats,
+    parameter,
+    parameters_of,
+    random_parameters,
+    set_grad,
+    set_random_grads,
+    snapshot,
+    through_a_file,
+    train,
+)
+
+each_load_order = pytest.mark.parametrize("order", ["model-first", "optimizer-first"])
+
+
+def save(opt):
+    return through_a_file({"model": [p.detach() for p in parameters_of(opt)], "optimizer": opt.state_dict()})
+
+
+def load(opt, checkpoint, order="model-first"):
+    if order == "optimizer-first":
+        opt.load_state_dict(checkpoint["optimizer"])
+    for p, weight in zip(parameters_of(opt), checkpoint["model"], strict=True):
+        p.detach().copy_(weight)
+    if order == "model-first":
+        opt.load_state_dict(checkpoint["optimizer"])
+
+
+def masters(opt):
+    return torch.cat([opt.master_weights(p).flatten() for p in parameters_of(opt)])
+
+
+@each_format
+@each_load_order
+def test_a_resumed_run_has_the_bits_of_an_unbroken_one(device, order, dtype, master):
+    unbroken = mpt.AdamW(random_parameters(device, dtype), lr=0.01, betas=(0.8, 0.9), master=master)
+    train(unbroken, 1)
+    resumed = mpt.AdamW(random_parameters(device, dtype), master=master)
+    load(resumed, save(unbroken), order)
+    assert_same_bits(snapshot(resumed), snapshot(unbroken))
+    assert_equal(masters(resumed), masters(unbroken))
+    train(unbroken, 2)
+    train(resumed, 2)
+    assert_same_bits(snapshot(resumed), snapshot(unbroken))
+
+
+@cases(
+    ("name", "options"),
+    {
+        "sgd": ("SGD", {}),
+        "damped-sgd": ("SGD", dict(momentum=0.9, dampening=0.5)),
+        "amsgrad": ("Adam", dict(amsgrad=True, betas=(0.9, 0.3), weight_decay=0.1)),
+    },
+)
+def test_options_and_missing_state_come_from_the_checkpoint(device, name, options):
+    unbroken = getattr(mpt, name)(random_parameters(device), lr=0.1, **options)
+    set_random_grads(parameters_of(unbroken)[1:])
+    unbroken.step()
+    resumed = getattr(mpt, name)(random_parameters(device))
+    train(resumed, 9)
+    load(resumed, save(unbroken))
+    assert parameters_of(resumed)[0] not in resumed.state
+    train(unbroken, 2)
+    train(resumed, 2)
+    assert_same_bits(snapshot(resumed), snapshot(unbroken))
+
+
+def test_a_checkpoint_taken_after_a_skipped_first_step_resumes_as_new(device):
+    unbroken = mpt.SGD(random_parameters(device), lr=0.1, momentum=0.9, dampening=0.5)
+    for p in parameters_of(unbroken):
+        set_grad(p, NAN)
+    unbroken.step()
+    resumed = mpt.SGD(random_parameters(device))
+    load(resumed, save(unbroken))
+    train(resumed, 1)
+    for p in parameters_of(resumed):
+        assert_equal(resumed.state[p]["momentum_buffer"], p.grad)
+
+
+@formats("bf16-split", "fp16-full")
+def test_a_run_can_be_rolled_back_to_one_checkpoint_repeatedly(device, dtype, master):
+    opt = mpt.AdamW(random_parameters(device, dtype), lr=0.01, master=master)
+    train(opt, 1)
+    checkpoint = save(opt)
+    train(opt, 2)
+    expected = snapshot(opt)
+    for order in ("optimizer-first", "model-first"):
+        load(opt, checkpoint, order)
+        train(opt, 2)
+        assert_same_bits(snapshot(opt), expected)
+
+
+@each_16_bit_format
+def test_loading_the_live_state_dict_changes_nothing(device, dtype, master):
+    params = random_parameters(device, dtype)
+    plain, reloaded = mpt.AdamW(clones(params), master=master), mpt.AdamW(params, master=master)
+    for seed in (1, 2):
+        reloaded.load_state_dict(reloaded.state_dict())
+        train(plain, seed)
+        train(reloaded, seed)
+    assert_same_bits(snapshot(reloaded), snapshot(plain))
+
+
+def test_an_optimizer_loaded_from_a_live_one_does_not_write_into_it(device):
+    source = mpt.AdamW(random_parameters(device, BF16))
+    train(source, 1)
+    before = snapshot(source)
+    target = mpt.AdamW(clones(parameters_of(source)))
+    target.load_state_dict(source.state_dict())
+    train(target, 2)
+    assert_same_bits(snapshot(source), before)
+
+
+@formats("bf16-split", "fp16-full")
+def test_a_checkpoint_can_be_read_into_the_state_of_a_dummy_step(device, dtype, master):
+    """Distributed checkpointing steps once with lr 0, fills that state in place and loads it."""
+    unbroken = mpt.AdamW(random_parameters(device, dtype), lr=0.01, master=master)
+    train(unbroken, 1)
+    saved = save(unbroken)["optimizer"]
+    assert set(saved) == {"state", "param_groups"}
+    assert set(saved["state"]) == {0, 1}
+
+    resumed = mpt.AdamW(clones(parameters_of(unbroken)), lr=0.0, master=master)
+    for p in parameters_of(resumed):
+        set_grad(p, 0.0)
+    resumed.step()
+    state = resumed.state_dict()["state"]
+    for index, tensors in state.items():
+        for key, tensor in tensors.items():
+            tensor.copy_(saved["state"][index][key])
+    resumed.load_state_dict({"state": state, "param_groups": saved["param_groups"]})
+    train(unbroken, 2)
+    train(resumed, 2)
+    assert_same_bits(snapshot(resumed), snapshot(unbroken))
+
+
+@cases(
+    ("saved", "loaded"),
+    {
+        "to-channels-last": (torch.contiguous_format, torch.channels_last),
+        "from-channels-last": (torch.channels_last, torch.contiguous_format),
+    },
+)
+def test_a_checkpoint_loads_into_another_layout(device, saved, loaded):
+    unbroken, resumed = (
+        mpt.AdamW([parameter(torch.randn(2, 3, 2, 2).to(memory_format=layout), device, BF16)])
+        for layout in (saved, loaded)
+    )
+    train(unbroken, 1)
+    load(resumed, save(unbroken))
+    train(unbroken, 2)
+    train(resumed, 2)
+    assert_same_bits(snapshot(resumed), snapshot(unbroken))
+
+
+@each_load_order
+@cases(
+    ("saved", "loaded", "key"),
+    {"split-to-full": ("split", "fp32", "master"), "full-to-split": ("fp32", "split", "remainder")},
+)
+def test_converting_between_masters_keeps_the_fp32_value(device, order, saved, loaded, key):
+    (p,) = random_parameters(device, BF16, shapes=[(64,)])
+    unbroken = mpt.AdamW([p], lr=0.01, master=saved)
+    train(unbroken, 1)
+    # Half of the masters go onto ties, where the two kinds round to different weights.
+    values = unbroken.master_weights(p).cpu()
+    bits(values)[:32] = bits(values)[:32] & ~0xFFFF | 0x8000
+    unbroken.set_master_weights(p, values.to(device))
+
+    (q,) = random_parameters(device, BF16, shapes=[(64,)])
+    resumed = mpt.AdamW([q], master=loaded)
+    load(resumed, save(unbroken), order)
+    assert resumed.param_groups[0]["master"] == loaded
+    assert_equal(masters(resumed), values)
+    train(unbroken, 2)
+    train(resumed, 2)
+    assert_equal(masters(resumed), masters(unbroken))
+    assert set(resumed.state[q]) == {"step", "exp_avg", "exp_avg_sq", key}
+
+
+@cases(
+    ("name", "options"),
+    {
+        "sgd": ("SGD", {}),
+        "damped-sgd": ("SGD", dict(momentum=0.9, dampening=0.5)),
+        "amsgrad": ("Adam", dict(amsgrad=True, betas=(0.9, 0.3), weight_decay=0.1)),
+        "adamw": ("AdamW", dict(weight_decay=0.1)),
+    },
+)
+def test_a_run_begun_with_torch_continues(device, name, options):
+    theirs = getattr(torch.optim, name)(random_parameters(device), lr=0.1, **options)
+    train(theirs, 1, 2)
+    ours = getattr(mpt, name)(random_parameters(device))
+    load(ours, save(theirs))
+    train(theirs, 3)
+    train(ours, 3)
+    for p, twin in zip(parameters_of(ours), parameters_of(theirs), strict=True):
+        # Both sides round in fp32 here, and the terms that may cancel are about 1.
+        assert_ulps(p, twin, 2 * ULPS_PER_STEP, floor=1.0)
+
+
+@cases("saved", {"fp32": FP32, "bf16": BF16})
+def test_torchs_moments_reach_a_bf16_model_in_fp32(device, saved):
+    theirs = torch.optim.AdamW(random_parameters(device, saved))
+    train(theirs, 1)
+    ours = mpt.AdamW(random_parameters(device, BF16))
+    load(ours, save(theirs))
+    for p, twin in zip(parameters_of(ours), parameters_of(theirs), strict=True):
+        assert_equal(ours.state[p]["exp_avg_sq"].float(), theirs.state[twin]["exp_avg_sq"].float())
+        assert_equal(ours.master_weights(p), p.float())
+    train(ours, 2)
+    for state in ours.state.values():
+        assert (state["step"].item(), state["exp_avg"].dtype, "remainder" in state) == (2, FP32, True)
+
+
+def test_an_old_torch_checkpoint_with_an_int_step_and_fewer_options_loads(device):
+    p = parameter([1.0], device, grad=1.0)
+    opt = mpt.AdamW([p])
+    group = {"params": [0], "lr": 0.5, "betas": (0.5, 0.5), "eps": 0.0, "weight_decay": 0.0, "amsgrad": False}
+    state = {"step": 1, "exp_avg": torch.tensor([0.5]), "exp_avg_sq": torch.tensor([0.5])}
+    opt.load_state_dict({"state": {0: state}, "param_groups": [group]})
+    opt.step()
+    assert_ulps(p, 0.5, ULPS_PER_STEP)
+    assert_equal(opt.state[p]["step"], torch.tensor(2.0))
+
+
+def test_keywords_of_optimizer_scope_stay_out_of_checkpoints(device):
+    source = mpt.SGD([parameter([0.0], device)], lr=1.0, max_grad_norm=1.0, skip_nonfinite=False)
+    checkpoint = source.state_dict()
+    assert not {"max_grad_norm", "skip_nonfinite"} & {*checkpoint, *checkpoint["param_groups"][0]}
+    p = parameter([0.0], device, grad=8.0)
+    opt = mpt.SGD([p], max_grad_norm=2.0)
+    opt.load_state_dict(checkpoint)
+    opt.step()
+    assert_equal(p, -2.0)
+
+
+@formats("bf16-split", "fp16-full")
+@cases("duplicate", {"deepcopy": copy.deepcopy, "pickle": lambda opt: pickle.loads(pickle.dumps(opt))})
+def test_a_copy_trains_alike_and_apart(device, duplicate, dtype, master):
+    original = mpt.AdamW(random_parameters(device, dtype), lr=0.01, master=master, max_grad_norm=0.5)
+    train(original, 1)
+    before = snapshot(original)
+    twin = duplicate(original)
+    train(twin, 2)
+    assert_same_bits(snapshot(original), before)
+    train(original, 2)
+    assert_same_bits(snapshot(twin), snapshot(original))
