@@ -80,11 +80,9 @@ class LossScaler(torch.amp.GradScaler):
             # A copy, because autograd keeps it and `update` writes the original.
             return outputs * self._on(outputs.device).value.to(outputs.device, copy=True)
         if isinstance(outputs, str | Mapping) or not isinstance(outputs, Iterable):
-            raise ValueError(
-                f"cannot scale a {type(outputs).__name__}; pass a tensor or an iterable of tensors"
-            )
+            raise ValueError(f"cannot scale a {type(outputs).__name__}; pass a tensor or an iterable of tensors")
         scaled = map(self.scale, outputs)
-        return type(outputs)(scaled) if type(outputs) in (list, tuple) else scaled
+        return list(scaled) if isinstance(outputs, list) else tuple(scaled) if isinstance(outputs, tuple) else scaled
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Divides the optimizer's gradients by the scale, in place, for code that must see them unscaled."""
@@ -201,18 +199,14 @@ class LossScaler(torch.amp.GradScaler):
         if not state_dict:
             raise RuntimeError("the state dict is empty, as a disabled scaler's is; skip loading it")
         if state_dict.get(FORMAT_KEY, 0) > _FORMAT:
-            raise ValueError(
-                f"the scaler's checkpoint has the newer format {state_dict[FORMAT_KEY]}; upgrade mpt"
-            )
+            raise ValueError(f"the scaler's checkpoint has the newer format {state_dict[FORMAT_KEY]}; upgrade mpt")
         fields = [field.name for field in dataclasses.fields(Schedule)]
         needed = (*fields, *_COUNTER_KEYS) if FORMAT_KEY in state_dict else (*fields[:3], _COUNTER_KEYS[0])
         if missing := [key for key in ("scale", *needed) if key not in state_dict]:
             raise ValueError(f"the scaler's checkpoint has no {missing[0]!r}; pass a scaler's state_dict()")
         value = check_scale(state_dict["scale"], "scale")
         counters = Counters(*(int(state_dict.get(key, 0)) for key in _COUNTER_KEYS))
-        self._schedule = dataclasses.replace(
-            self._schedule, **{k: state_dict[k] for k in fields if k in state_dict}
-        )
+        self._schedule = dataclasses.replace(self._schedule, **{k: state_dict[k] for k in fields if k in state_dict})
         self._write(value, counters)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -95,9 +95,7 @@ class Batch:
         for index, entry in enumerate(entries):
             members.setdefault(entry.device, []).append(index)
         ledger.open(list(members), max((entry.position + 1 for entry in entries), default=0))
-        self._parts = [
-            _Part(device, [entries[i] for i in own], groups, ledger) for device, own in members.items()
-        ]
+        self._parts = [_Part(device, [entries[i] for i in own], groups, ledger) for device, own in members.items()]
         self._members = [np.array(own, np.int64) for own in members.values()]
         self._measured = False
         for part in self._parts:

@@ -34,9 +34,7 @@ def allocate(
     _ask_for_huge_pages(flat)
     flat.zero_()
     # Detached, so that a view whose `.data` is replaced lets go of the buffer.
-    return flat, [
-        flat.as_strided(*layout, start).detach() for layout, start in zip(layouts, starts, strict=False)
-    ]
+    return flat, [flat.as_strided(*layout, start).detach() for layout, start in zip(layouts, starts, strict=False)]
 
 
 def with_own_storage(view: torch.Tensor) -> torch.Tensor:

@@ -35,9 +35,7 @@ class Schedule:
 
     def __post_init__(self) -> None:
         if not 1.0 < self.growth_factor < math.inf:
-            raise ValueError(
-                f"Invalid growth_factor: {self.growth_factor}; use more than 1, or dynamic=False"
-            )
+            raise ValueError(f"Invalid growth_factor: {self.growth_factor}; use more than 1, or dynamic=False")
         if not 0.0 < self.backoff_factor < 1.0:
             raise ValueError(f"Invalid backoff_factor: {self.backoff_factor}; use a value between 0 and 1")
         for name in ("growth_interval", "hysteresis"):

@@ -46,8 +46,7 @@ def write_settings(
             if value.is_cpu and (device.type != "cpu" or value.dtype != torch.float32):
                 if capturing:
                     raise RuntimeError(
-                        "a hyperparameter is a CPU tensor, which a CUDA graph cannot read again; "
-                        f"create it on {device}"
+                        f"a hyperparameter is a CPU tensor, which a CUDA graph cannot read again; create it on {device}"
                     )
                 row[column] = value.item()
             else:

@@ -20,13 +20,9 @@ def check(tensor: torch.Tensor, name: str) -> None:
             "or give it to a torch optimizer such as SparseAdam"
         )
     if tensor.dtype not in DTYPES:
-        raise TypeError(
-            f"{name} is {tensor.dtype}; cast it to float32, bfloat16 or float16, or leave it to torch"
-        )
+        raise TypeError(f"{name} is {tensor.dtype}; cast it to float32, bfloat16 or float16, or leave it to torch")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(
-            f"{name} is a {type(tensor).__name__}, whose memory mpt cannot read; use a plain tensor"
-        )
+        raise TypeError(f"{name} is a {type(tensor).__name__}, whose memory mpt cannot read; use a plain tensor")
     try:
         choose(tensor.device)
     except ValueError as error:
@@ -38,10 +34,8 @@ def check(tensor: torch.Tensor, name: str) -> None:
 def has_memory(tensor: torch.Tensor) -> bool:
     if tensor.numel() == 0:
         return True
-    last = tensor.storage_offset() + sum(
-        (n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return tensor.data_ptr() != 0 and (last + 1) * tensor.itemsize <= tensor.untyped_storage().nbytes()
+    last = tensor.storage_offset() + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() != 0 and int(last + 1) * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
 
 def check_partner(tensor: torch.Tensor, name: str, partner: torch.Tensor, partner_name: str) -> None:
@@ -86,11 +80,7 @@ def has_layout(tensor: torch.Tensor, layout: Layout) -> bool:
     if tensor.shape != shape or tensor.is_neg():
         return False
     own = tensor.stride()
-    return (
-        own == strides
-        or 0 in shape
-        or all(n == 1 or a == b for n, a, b in zip(shape, own, strides, strict=True))
-    )
+    return own == strides or 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, own, strides, strict=True))
 
 
 def copy_as(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:

@@ -18,10 +18,7 @@ def divide_(targets: Sequence[torch.Tensor], name: Callable[[int], str], divisor
         tensors.check(target, name(index))
     tensors.check_disjoint(targets, name)
     dense = [t if tensors.is_dense(t) else tensors.copy_as(t, tensors.layout_of(t)) for t in targets]
-    entries = [
-        Entry(t.device, Variant(rules.DIVIDE, DTYPES[t.dtype], DTYPES[t.dtype]), t.numel(), 0, 0)
-        for t in dense
-    ]
+    entries = [Entry(t.device, Variant(rules.DIVIDE, DTYPES[t.dtype], DTYPES[t.dtype]), t.numel(), 0, 0) for t in dense]
     ledger = Ledger()
     batch = Batch(entries, 1, ledger, torch.device("cpu"))
     for column in (GRAD, WEIGHT):

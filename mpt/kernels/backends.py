@@ -40,9 +40,7 @@ def choose(device: torch.device) -> tuple[str, str]:
     if device.type == "cuda":
         return "triton", "GPU tensors run on the Triton kernels"
     if device.type != "cpu":
-        raise ValueError(
-            f"mpt has no kernels for device '{device}'; move it to the CPU or a CUDA or ROCm GPU"
-        )
+        raise ValueError(f"mpt has no kernels for device '{device}'; move it to the CPU or a CUDA or ROCm GPU")
     if forced:
         return "triton", "MPT_BACKEND=triton sends CPU tensors through the Triton kernels"
     return "cpu", "CPU tensors run on the Numba kernels"

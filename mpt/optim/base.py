@@ -34,9 +34,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """The group's hyperparameters, validated, in the order in which the rule's `prepare` takes them."""
         raise NotImplementedError
 
-    def __init__(
-        self, params: ParamsT, defaults: Group, max_grad_norm: float | None, skip_nonfinite: bool
-    ) -> None:
+    def __init__(self, params: ParamsT, defaults: Group, max_grad_norm: float | None, skip_nonfinite: bool) -> None:
         self.max_grad_norm, self.skip_nonfinite = max_grad_norm, skip_nonfinite
         self._read([defaults])
         super().__init__(params, {**defaults, checkpoint.FORMAT_KEY: checkpoint.FORMAT})
@@ -115,9 +113,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _read(self, groups: list[Group]) -> tuple[list[Plan], list[GroupSettings]]:
         plans = [Plan(*self._rule(group), master_mode(group)) for group in groups]
-        return plans, [
-            GroupSettings(self._hypers(group), -1.0 if group["maximize"] else 1.0) for group in groups
-        ]
+        return plans, [GroupSettings(self._hypers(group), -1.0 if group["maximize"] else 1.0) for group in groups]
 
     def _bind(self, plans: list[Plan]) -> tuple[Binding, list[torch.Tensor]]:
         binding = self._binding
@@ -206,9 +202,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             member = everyone.get(id(param)) or self._member(param)
             tensors.check(param, member.name)
             if not isinstance(value, torch.Tensor) or not value.is_floating_point():
-                raise TypeError(
-                    f"the value for {member.name} must be a floating-point tensor; pass one in fp32"
-                )
+                raise TypeError(f"the value for {member.name} must be a floating-point tensor; pass one in fp32")
             if value.shape != param.shape:
                 raise ValueError(
                     f"the value for {member.name} has shape {tuple(value.shape)}; pass one of {tuple(param.shape)}"

@@ -81,10 +81,7 @@ class _StateWatch:
             return False
         values = self._values()
         try:
-            return (
-                list(map(_address, values if self._all_ours else compress(values, self._is_ours)))
-                == self._addresses
-            )
+            return list(map(_address, values if self._all_ours else compress(values, self._is_ours))) == self._addresses
         except (TypeError, RuntimeError):  # something that has no address took a view's place
             return False
 
@@ -93,9 +90,7 @@ class _StateWatch:
 
 
 class Binding:
-    def __init__(
-        self, groups: list[Group], plans: list[Plan], state: Any, store: Store, ledger: Ledger
-    ) -> None:
+    def __init__(self, groups: list[Group], plans: list[Plan], state: Any, store: Store, ledger: Ledger) -> None:
         """Checks everything first, then gives state to the parameters that have a gradient."""
         everyone = list(members(groups))
         self._members = _select(everyone, plans, state, store)
@@ -120,9 +115,7 @@ class Binding:
         self._grad_dtypes = [entry.variant.grad for entry in entries]
         self._present: list[bool] | None = None
         self._point_at_state([state[param] for param in self._params])
-        self._state = _StateWatch(
-            state, [state[need.member.param][key] for need in needs for key in need.dtypes]
-        )
+        self._state = _StateWatch(state, [state[need.member.param][key] for need in needs for key in need.dtypes])
 
     def _point_at_state(self, states: list[dict[str, Any]]) -> None:
         self.batch.point(WEIGHT, self._weights)
@@ -155,14 +148,10 @@ class Binding:
             rows = list(compress(range(len(present)), present))
             for row, grad in zip(rows, grads, strict=True):
                 _check_gradient(self._members[row], grad)
-            if any(
-                DTYPES[grad.dtype] != self._grad_dtypes[row] for row, grad in zip(rows, grads, strict=True)
-            ):
+            if any(DTYPES[grad.dtype] != self._grad_dtypes[row] for row, grad in zip(rows, grads, strict=True)):
                 return None
             self._rows, self._updated = np.array(rows, np.int64), list(compress(self._params, present))
-            self._restrided = [
-                k for k, row in enumerate(rows) if not tensors.has_layout(grads[k], self._layouts[row])
-            ]
+            self._restrided = [k for k, row in enumerate(rows) if not tensors.has_layout(grads[k], self._layouts[row])]
             self._grad_guard: Guard = Guard(grads)
             self._present, self._addresses = present, list[int]()
         return grads
@@ -175,7 +164,7 @@ class Binding:
         if (addresses := list(map(_address, grads))) != self._addresses:
             column = np.full(len(self._params), ABSENT, np.int64)
             column[self._rows] = addresses
-            for k in np.flatnonzero(column[self._rows] == 0):  # empty, or else freed
+            for k in np.flatnonzero(column[self._rows] == 0).tolist():  # empty, or else freed
                 _check_gradient(self._members[self._rows[k]], grads[k])
             self.batch.point(GRAD, column)
             self._addresses = addresses
@@ -196,9 +185,7 @@ class Binding:
 
 def _entry(member: Member, plan: Plan) -> Entry:
     param = member.param
-    grad_dtype = param.grad.dtype if param.grad is not None else param.grad_dtype
+    grad_dtype = param.grad.dtype if param.grad is not None else param.grad_dtype or param.dtype
     weight = DTYPES[param.dtype]
-    variant = Variant(
-        plan.rule, DTYPES.get(grad_dtype, weight), weight, plan.master_format(param.dtype, member.name)
-    )
+    variant = Variant(plan.rule, DTYPES.get(grad_dtype, weight), weight, plan.master_format(param.dtype, member.name))
     return Entry(param.device, variant, param.numel(), member.group, member.position)

@@ -19,7 +19,7 @@ _KEPT_OPTIONS = ("master", FORMAT_KEY, "param_names")
 def export(param: torch.Tensor, state: ParamState, store: Store) -> ParamState:
     """Live like torch's, but without the flat buffers, which `pickle` would write once for every view."""
     return {
-        key: buffers.with_own_storage(value) if value is store.own(param, key) is not None else value
+        key: buffers.with_own_storage(value) if value is not None and value is store.own(param, key) else value
         for key, value in state.items()
     }
 
@@ -58,9 +58,7 @@ def merge_groups(own: list[Group], checkpoint: dict[str, Any], required: tuple[s
     return merged
 
 
-def read_state(
-    own: list[Group], current: Any, checkpoint: dict[str, Any], plans: list[Plan], store: Store
-) -> State:
+def read_state(own: list[Group], current: Any, checkpoint: dict[str, Any], plans: list[Plan], store: Store) -> State:
     """A new `optimizer.state` with a copy of the checkpoint's."""
     keys = [key for group in checkpoint["param_groups"] for key in group["params"]]
     if unknown := checkpoint["state"].keys() - set(keys):
@@ -99,9 +97,7 @@ def _complete(member: Member, saved: ParamState, plan: Plan) -> None:
     # SGD has no buffer until its first step with momentum.
     needed = [key for key in ("step", *plan.moments) if key != "momentum_buffer"]
     if missing := [key for key in needed if key not in saved]:
-        raise ValueError(
-            f"the checkpoint has no {missing[0]!r} for {member.name}; load a complete checkpoint"
-        )
+        raise ValueError(f"the checkpoint has no {missing[0]!r} for {member.name}; load a complete checkpoint")
     if "momentum_buffer" in plan.moments and "momentum_buffer" not in saved:
         saved["step"] = 0.0
     for key in saved.keys() & {"step", *plan.moments, *EXTRA_DTYPES}:

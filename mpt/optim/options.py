@@ -24,9 +24,7 @@ class Plan(NamedTuple):
         if dtype == torch.float32:
             return PLAIN
         if dtype == torch.float16 and self.master == "split":
-            raise ValueError(
-                f"{name} is float16, and only bfloat16 can be split; use master='auto' or 'fp32'"
-            )
+            raise ValueError(f"{name} is float16, and only bfloat16 can be split; use master='auto' or 'fp32'")
         return SPLIT if dtype == torch.bfloat16 and self.master != "fp32" else FULL
 
 
@@ -77,9 +75,7 @@ def number(value: Any, name: str, low: float = 0.0, below: float = math.inf) -> 
 
 def master_mode(group: Group) -> str:
     if group["differentiable"]:
-        raise ValueError(
-            "differentiable=True is not supported, since kernels bypass autograd; use torch.optim"
-        )
+        raise ValueError("differentiable=True is not supported, since kernels bypass autograd; use torch.optim")
     if group["master"] not in ("auto", "split", "fp32"):
         raise ValueError(f"Invalid master: {group['master']!r}; use 'auto', 'split' or 'fp32'")
     return group["master"]

@@ -101,9 +101,7 @@ class Store:
     and holds none itself, so a buffer is freed once `optimizer.state` has let go of its views."""
 
     def __init__(self) -> None:
-        self._views: weakref.WeakValueDictionary[tuple[int, str], torch.Tensor] = (
-            weakref.WeakValueDictionary()
-        )
+        self._views: weakref.WeakValueDictionary[tuple[int, str], torch.Tensor] = weakref.WeakValueDictionary()
         self._addresses: dict[tuple[int, str], int] = {}
 
     def own(self, param: torch.Tensor, key: str) -> torch.Tensor | None:
@@ -115,15 +113,17 @@ class Store:
         """The keys for which `state` holds nothing that kernels can use as it is."""
         param = need.member.param
         layout = tensors.layout_of(param)
-        return [
-            key
-            for key, dtype in need.dtypes.items()
-            if (view := self.own(param, key)) is None
-            or view is not state.get(key)
-            or (view.dtype, view.device) != (dtype, param.device)
-            or not tensors.has_layout(view, _SCALAR if key == "step" else layout)
-            or not tensors.has_memory(view)
-        ]
+
+        def fits(key: str, view: torch.Tensor | None) -> bool:
+            return (
+                view is not None
+                and view is state.get(key)
+                and (view.dtype, view.device) == (need.dtypes[key], param.device)
+                and tensors.has_layout(view, _SCALAR if key == "step" else layout)
+                and tensors.has_memory(view)
+            )
+
+        return [key for key in need.dtypes if not fits(key, self.own(param, key))]
 
     def rehouse(self, needs: Sequence[Need], states: Sequence[ParamState]) -> list[ParamState]:
         """New state dicts that meet the needs, with the values of the old and zeros for what they lack.

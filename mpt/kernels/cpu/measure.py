@@ -45,6 +45,4 @@ def _kernel(dtype: int) -> threads.Kernel:
 
 
 def measure(table: Table, dtype: int, span: Span) -> None:
-    threads.run(
-        _kernel(dtype), span, table.rows.data_ptr(), table.owners.data_ptr(), table.partials.data_ptr()
-    )
+    threads.run(_kernel(dtype), span, table.rows.data_ptr(), table.owners.data_ptr(), table.partials.data_ptr())

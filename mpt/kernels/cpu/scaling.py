@@ -22,7 +22,5 @@ def _kernel() -> threads.Kernel:
     return compile_kernel(_update_scale, "update_scale")
 
 
-def update_scale(
-    scale: torch.Tensor, overflow: torch.Tensor, counters: torch.Tensor, settings: torch.Tensor
-) -> None:
+def update_scale(scale: torch.Tensor, overflow: torch.Tensor, counters: torch.Tensor, settings: torch.Tensor) -> None:
     threads.run_alone(_kernel(), *(tensor.data_ptr() for tensor in (scale, overflow, counters, settings)))

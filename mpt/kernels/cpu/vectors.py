@@ -35,9 +35,7 @@ def _comparison(symbol: str) -> Callable[..., Any]:
     def operator(self: "Vector", other: Any) -> "Vector":
         a, b = _alike(self, other)
         on_floats = a.builder.fcmp_unordered if symbol == "!=" else a.builder.fcmp_ordered
-        return Vector(
-            a.builder, (on_floats if a.is_float else a.builder.icmp_signed)(symbol, a.value, b.value)
-        )
+        return Vector(a.builder, (on_floats if a.is_float else a.builder.icmp_signed)(symbol, a.value, b.value))
 
     return operator
 
@@ -160,9 +158,7 @@ def _pointer(address: Vector, element: Any, tile: Tile) -> Any:
 def read(address: Vector, element: Any, tile: Tile) -> Vector:
     builder, size = address.builder, _size(element)
     for line in range(0, tile.lanes * size if tile.ahead else 0, 64):
-        wanted = builder.inttoptr(
-            (address + (tile.at + tile.ahead) * size + line).scalar(), cgutils.voidptr_t
-        )
+        wanted = builder.inttoptr((address + (tile.at + tile.ahead) * size + line).scalar(), cgutils.voidptr_t)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), [wanted, I32(0), I32(3), I32(1)])
     return Vector(builder, builder.load(_pointer(address, element, tile), align=1))
 

@@ -59,9 +59,7 @@ def blame(tables: Several, chunks: Lanes, total: Lanes, unscale: Lanes, skips: L
         done += ROWS
 
 
-def prepare_rows(
-    tables: Several, at: Lanes, listed: Lanes, skip: Lanes, unscale: Lanes, factor: Lanes
-) -> None:
+def prepare_rows(tables: Several, at: Lanes, listed: Lanes, skip: Lanes, unscale: Lanes, factor: Lanes) -> None:
     rows, settings, all_coefs = tables
     row, coefs = rows + at * COLUMNS, all_coefs + at * COEFS
     active = tl.where(skip, ABSENT, tl.load(row + GRAD, listed, other=ABSENT)) != ABSENT

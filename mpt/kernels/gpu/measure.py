@@ -85,6 +85,4 @@ def _kernel(dtype: int) -> Kernel:
 
 
 def measure(table: Table, dtype: int, span: Span) -> None:
-    launch(
-        _kernel(dtype), span.end - span.first, table.rows, table.owners, table.partials, span.first, span.end
-    )
+    launch(_kernel(dtype), span.end - span.first, table.rows, table.owners, table.partials, span.first, span.end)

@@ -28,7 +28,5 @@ def _kernel() -> Kernel:
     return compile_kernel(_update_scale, "update_scale")
 
 
-def update_scale(
-    scale: torch.Tensor, overflow: torch.Tensor, counters: torch.Tensor, settings: torch.Tensor
-) -> None:
+def update_scale(scale: torch.Tensor, overflow: torch.Tensor, counters: torch.Tensor, settings: torch.Tensor) -> None:
     launch(_kernel(), 1, scale, overflow, counters, settings, num_warps=1)

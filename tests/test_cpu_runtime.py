@@ -1,0 +1,111 @@
+"""The CPU back end among threads and forks, and its disk cache."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from mpt.kernels.cpu import threads
+from tests import scenario
+from tests.processes import ROOT, python
+
+STEP = """
+import torch, mpt
+p = torch.nn.Parameter(torch.ones(4))
+p.grad = torch.ones(4)
+mpt.SGD([p], lr=0.25, skip_nonfinite=False).step()
+print(p[0].item())
+"""
+
+
+def threaded_run(_=None):
+    return scenario.train(sizes=(400_000, 77), recipes=scenario.RECIPES[:1], measure=True)
+
+
+@pytest.fixture
+def install(tmp_path):
+    """A copy of the package, which a process started in this folder imports."""
+    shutil.copytree(ROOT / "mpt", tmp_path / "mpt", ignore=shutil.ignore_patterns("__pycache__"))
+    return tmp_path
+
+
+def test_import_loads_neither_compiler():
+    assert python("import sys, mpt; print({'numba', 'llvmlite', 'triton'} & set(sys.modules))") == "set()"
+
+
+def test_the_cpu_back_end_needs_no_triton():
+    assert python("import sys; sys.modules['triton'] = None" + STEP) == "0.75"
+
+
+@pytest.mark.parametrize("openmp", [True, False])
+def test_threads_step_their_own_optimizers_at_once(openmp, monkeypatch):
+    alone = threaded_run()
+    if not openmp:
+        monkeypatch.setattr(threads, "_openmp", lambda: None)
+    with ThreadPoolExecutor(3) as pool:
+        assert set(pool.map(threaded_run, range(9))) == {alone}
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_steps_beside_and_inside_forked_data_loader_workers():
+    code = """
+import torch, mpt
+torch.set_num_threads(2)
+p = torch.nn.Parameter(torch.zeros(500_000))
+p.grad = torch.ones_like(p)
+opt = mpt.SGD([p], lr=1)
+opt.step()
+
+class Stepping(torch.utils.data.Dataset):
+    def __len__(self):
+        return 6
+    def __getitem__(self, index):
+        torch.set_num_threads(2)  # OpenMP's threads did not survive the fork
+        opt.step()
+        torch.set_num_threads(1)
+        return p[-1].item()
+
+seen = []
+for value in torch.utils.data.DataLoader(Stepping(), None, num_workers=2, multiprocessing_context="fork", timeout=60):
+    opt.step()
+    seen.append(int(value))
+print(seen, p.unique().tolist())
+"""
+    assert python(code) == "[-2, -2, -3, -3, -4, -4] [-7.0]"
+
+
+def test_cache_is_used_survives_damage_and_follows_the_rule(install):
+    def run():
+        lines = python(STEP, install, NUMBA_CACHE_DIR=install / "cache", NUMBA_DEBUG_CACHE=1).splitlines()
+        return lines[-1], sum("data loaded" in line for line in lines)
+
+    assert run() == ("0.75", 0)
+    assert run() == ("0.75", 2)
+    for path in (install / "cache").rglob("*.nbc"):
+        path.write_bytes(path.read_bytes()[:100])
+    assert run() == ("0.75", 0)
+
+    rules = install / "mpt/kernels/rules.py"
+    rules.write_text(rules.read_text().replace("return w - lr * with_l2", "return w + lr * with_l2"))
+    assert run()[0] == "1.25"
+
+
+def test_runs_with_nowhere_to_cache(install):
+    # Files in the folders' places stop root too, which permissions do not.
+    (install / "mpt/kernels/cpu/__pycache__").touch()
+    (home := install / "home").touch()
+    assert python(STEP, install, HOME=home, XDG_CACHE_HOME=home, NUMBA_CACHE_DIR=None) == "0.75"
+    assert not list(install.rglob("*.nbi"))
+
+
+def test_uses_as_many_threads_as_torch(monkeypatch):
+    asked = []
+    team = threads._team()
+    if team is None:
+        pytest.skip("this torch has no OpenMP runtime to share")
+    monkeypatch.setattr(threads, "_team", lambda: lambda *args: (asked.append(args[2]), team(*args)))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    threaded_run()
+    assert set(asked) == {3}

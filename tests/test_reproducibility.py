@@ -1,0 +1,64 @@
+"""The same inputs give the same bits: on every back end, CPU, thread count and alignment."""
+
+import pytest
+import torch
+
+import mpt
+from tests import scenario
+from tests.processes import python
+
+ON_NUMBA = {"MPT_BACKEND": None, "TRITON_INTERPRET": None}
+
+
+@pytest.mark.backends("interpreter", "emulator", "cuda")
+def test_triton_updates_match_the_cpu_back_end_bit_for_bit(device):
+    assert scenario.train(device) == python("from tests import scenario; print(scenario.train())", **ON_NUMBA)
+
+
+def test_a_cpu_without_vector_or_fp16_instructions_gives_the_same_bits(tmp_path):
+    code = """
+import torch, mpt
+from tests import scenario
+print(scenario.train(measure=True, recipes=scenario.RECIPES[:2]))
+
+halves = torch.arange(-2**15, 2**15).short().view(torch.float16)
+p = torch.nn.Parameter(torch.zeros(2**16))
+p.grad_dtype = None
+p.grad = halves
+mpt.SGD([p], lr=1, skip_nonfinite=False).step()
+torch.testing.assert_close(p.detach(), -halves.float(), rtol=0, atol=0, equal_nan=True)
+
+ties = (halves[:-1].float() + halves[1:].float()) / 2
+wanted = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), torch.tensor([65520.0, 65519.9, 1e9])])
+q = torch.nn.Parameter(torch.zeros_like(wanted).half())
+q.grad_dtype = None
+q.grad = -wanted
+mpt.SGD([q], lr=1, skip_nonfinite=False).step()
+torch.testing.assert_close(q.detach(), wanted.half(), rtol=0, atol=0, equal_nan=True)
+"""
+    generic = python(code, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=tmp_path)
+    assert generic == scenario.train(measure=True, recipes=scenario.RECIPES[:2])
+
+
+def test_thread_count_changes_no_bit():
+    before, digests = torch.get_num_threads(), set()
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            digests.add(scenario.train(sizes=(700_001, 5, 300_000), recipes=scenario.RECIPES[:1], measure=True))
+    finally:
+        torch.set_num_threads(before)
+    assert len(digests) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_alignment_changes_no_bit_of_the_norm(device, dtype):
+    p = torch.nn.Parameter(torch.zeros(8192 + 77, dtype=dtype, device=device))
+    opt = mpt.SGD([p], lr=0)
+    for _ in range(3):
+        grad, norms = torch.randn_like(p) * torch.rand_like(p) ** 8, set()
+        for offset in (0, 1):
+            p.grad = torch.cat([grad[:offset], grad])[offset:]
+            opt.step()
+            norms.add(opt.grad_norm.item())
+        assert len(norms) == 1
