@@ -37,6 +37,9 @@ def cases(names, table):
     return pytest.mark.parametrize(names, list(table.values()), ids=list(table))
 
 
+# For what is decided before any kernel runs: the slow stand-ins for a GPU would add nothing but time.
+host_logic = pytest.mark.backends("cpu", "cuda")
+
 each_format = formats(*FORMATS)
 each_16_bit_format = formats("bf16-split", "bf16-full", "fp16-full")
 each_dtype = cases("dtype", {"fp32": FP32, "bf16": BF16, "fp16": FP16})

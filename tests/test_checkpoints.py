@@ -21,6 +21,7 @@ from tests.helpers import (
     each_16_bit_format,
     each_format,
     formats,
+    host_logic,
     parameter,
     parameters_of,
     random_parameters,
@@ -65,6 +66,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(device, order, dtype, mas
     assert_same_bits(snapshot(resumed), snapshot(unbroken))
 
 
+@host_logic
 @cases(
     ("name", "options"),
     {
@@ -98,6 +100,7 @@ def test_a_checkpoint_taken_after_a_skipped_first_step_resumes_as_new(device):
         assert_equal(resumed.state[p]["momentum_buffer"], p.grad)
 
 
+@host_logic
 @formats("bf16-split", "fp16-full")
 def test_a_run_can_be_rolled_back_to_one_checkpoint_repeatedly(device, dtype, master):
     opt = mpt.AdamW(random_parameters(device, dtype), lr=0.01, master=master)
@@ -111,6 +114,7 @@ def test_a_run_can_be_rolled_back_to_one_checkpoint_repeatedly(device, dtype, ma
         assert_same_bits(snapshot(opt), expected)
 
 
+@host_logic
 @each_16_bit_format
 def test_loading_the_live_state_dict_changes_nothing(device, dtype, master):
     params = random_parameters(device, dtype)
@@ -122,6 +126,7 @@ def test_loading_the_live_state_dict_changes_nothing(device, dtype, master):
     assert_same_bits(snapshot(reloaded), snapshot(plain))
 
 
+@host_logic
 def test_an_optimizer_loaded_from_a_live_one_does_not_write_into_it(device):
     source = mpt.AdamW(random_parameters(device, BF16))
     train(source, 1)
@@ -132,6 +137,7 @@ def test_an_optimizer_loaded_from_a_live_one_does_not_write_into_it(device):
     assert_same_bits(snapshot(source), before)
 
 
+@host_logic
 @formats("bf16-split", "fp16-full")
 def test_a_checkpoint_can_be_read_into_the_state_of_a_dummy_step(device, dtype, master):
     """Distributed checkpointing steps once with lr 0, fills that state in place and loads it."""
@@ -155,6 +161,7 @@ def test_a_checkpoint_can_be_read_into_the_state_of_a_dummy_step(device, dtype, 
     assert_same_bits(snapshot(resumed), snapshot(unbroken))
 
 
+@host_logic
 @cases(
     ("saved", "loaded"),
     {
@@ -174,6 +181,7 @@ def test_a_checkpoint_loads_into_another_layout(device, saved, loaded):
     assert_same_bits(snapshot(resumed), snapshot(unbroken))
 
 
+@host_logic
 @each_load_order
 @cases(
     ("saved", "loaded", "key"),
@@ -199,6 +207,7 @@ def test_converting_between_masters_keeps_the_fp32_value(device, order, saved, l
     assert set(resumed.state[q]) == {"step", "exp_avg", "exp_avg_sq", key}
 
 
+@host_logic
 @cases(
     ("name", "options"),
     {
@@ -220,6 +229,7 @@ def test_a_run_begun_with_torch_continues(device, name, options):
         assert_ulps(p, twin, 2 * ULPS_PER_STEP, floor=1.0)
 
 
+@host_logic
 @cases("saved", {"fp32": FP32, "bf16": BF16})
 def test_torchs_moments_reach_a_bf16_model_in_fp32(device, saved):
     theirs = torch.optim.AdamW(random_parameters(device, saved))
@@ -256,6 +266,7 @@ def test_keywords_of_optimizer_scope_stay_out_of_checkpoints(device):
     assert_equal(p, -2.0)
 
 
+@host_logic
 @formats("bf16-split", "fp16-full")
 @cases("duplicate", {"deepcopy": copy.deepcopy, "pickle": lambda opt: pickle.loads(pickle.dumps(opt))})
 def test_a_copy_trains_alike_and_apart(device, duplicate, dtype, master):

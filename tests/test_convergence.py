@@ -41,7 +41,11 @@ def fine_tune(device):
             opt.zero_grad()
         return loss_of(model).item() / first
 
-    return run
+    # At this size, threads spend longer waiting for each other than working.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield run
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ from tests.helpers import (
     attach_grad,
     cases,
     clones,
+    host_logic,
     parameter,
     parameters_of,
     random_parameters,
@@ -65,6 +66,7 @@ def test_a_bad_parameter_is_named_and_nothing_is_written(device, make, error, re
     assert not opt.state
 
 
+@host_logic
 @cases("make", {name: case[0] for name, case in BAD_PARAMETERS.items()})
 def test_a_bad_parameter_without_a_gradient_is_left_alone(device, make):
     p, bad = parameter([1.0], device, grad=1.0), make(torch.ones(2, 2, device=device))
@@ -85,6 +87,7 @@ def shrunken_gradient(p):
     p.grad.data = p.grad.data[:1]
 
 
+@host_logic
 @cases(
     ("spoil", "error"),
     {
@@ -107,6 +110,7 @@ def test_a_run_continues_unharmed_after_a_bad_gradient(device, spoil, error):
     assert_same_bits(snapshot(opt), snapshot(clean))
 
 
+@host_logic
 @pytest.mark.parametrize("size", [2, 8])
 def test_a_parameter_resized_under_its_state_is_refused(device, size):
     (p,) = random_parameters(device, shapes=[(4,)])
@@ -120,6 +124,7 @@ def test_a_parameter_resized_under_its_state_is_refused(device, size):
     assert_same_bits(snapshot(opt), before)
 
 
+@host_logic
 def test_a_state_tensor_of_the_wrong_shape_is_refused(device):
     params = random_parameters(device)
     opt = mpt.AdamW(params)
@@ -156,8 +161,6 @@ BAD_GROUP_OPTIONS = {
     "nan-lr": ("AdamW", dict(lr=NAN), "lr|learning rate"),
     "lr-of-two-elements": ("AdamW", dict(lr=torch.ones(2)), "lr|learning rate"),
     "negative-momentum": ("SGD", dict(momentum=-0.1), "momentum"),
-    "nesterov-without-momentum": ("SGD", dict(nesterov=True), "(?i)nesterov"),
-    "nesterov-with-dampening": ("SGD", dict(nesterov=True, momentum=0.9, dampening=0.1), "(?i)nesterov"),
     "negative-sgd-decay": ("SGD", dict(weight_decay=-0.1), "weight_decay"),
     "negative-adam-decay": ("Adam", dict(weight_decay=-0.1), "weight_decay"),
     "negative-eps": ("Adam", dict(eps=-1e-8), "eps"),
@@ -173,6 +176,12 @@ each_bad_option = cases(("name", "options", "culprit"), BAD_GROUP_OPTIONS)
 def test_a_bad_option_is_refused_by_the_constructor(name, options, culprit):
     with pytest.raises(ValueError, match=culprit):
         getattr(mpt, name)(random_parameters("cpu"), **options)
+
+
+@cases("options", {"without-momentum": {}, "with-dampening": dict(momentum=0.9, dampening=0.1)})
+def test_nesterov_needs_undamped_momentum(options):
+    with pytest.raises(ValueError, match="Nesterov"):
+        mpt.SGD(random_parameters("cpu"), nesterov=True, **options)
 
 
 @each_bad_option

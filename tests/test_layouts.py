@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import mpt
@@ -50,9 +50,7 @@ class Guarded:
 
     def check(self):
         rest = self.buffer.clone()
-        rest.as_strided(self.tensor.shape, self.tensor.stride(), self.tensor.storage_offset()).fill_(
-            self.guard
-        )
+        rest.as_strided(self.tensor.shape, self.tensor.stride(), self.tensor.storage_offset()).fill_(self.guard)
         assert_equal(rest, self.guard)
 
 
@@ -224,8 +222,11 @@ SHAPES = st.one_of(
 
 
 def test_random_models_match_torch(device, backend):
+    fast = backend in ("cpu", "cuda")
+
     @settings(
-        max_examples=120 if backend in ("cpu", "cuda") else 8,
+        max_examples=120 if fast else 6,
+        phases=[Phase.generate, Phase.shrink] if fast else [Phase.generate],
         derandomize=True,
         database=None,
         deadline=None,

@@ -21,6 +21,7 @@ from tests.helpers import (
     each_16_bit_format,
     each_format,
     from_bits,
+    host_logic,
     parameter,
     random_parameters,
     round_like,
@@ -167,6 +168,7 @@ def test_a_master_takes_the_path_of_an_fp32_weight_bit_for_bit(device, dtype, ma
     assert_equal(opt.master_weights(narrow), wide)
 
 
+@host_logic
 @cases(
     ("dtype", "master", "extra"),
     {
@@ -188,6 +190,7 @@ def test_the_state_holds_the_master_that_was_asked_for(device, dtype, master, ex
     assert all((state[key].shape, state[key].device) == (p.shape, device) for key in extra)
 
 
+@host_logic
 @cases(("before", "after"), {"split-to-full": ("split", "fp32"), "full-to-split": ("fp32", "split")})
 def test_a_group_can_change_its_kind_of_master(device, before, after):
     twins = Twins("AdamW", random_parameters(device, BF16), lr=0.01, master=before)
@@ -198,6 +201,7 @@ def test_a_group_can_change_its_kind_of_master(device, before, after):
     assert all(("master" in state) != ("remainder" in state) for state in twins.ours.state.values())
 
 
+@host_logic
 @each_format
 def test_master_weights_are_copies(device, dtype, master):
     p = parameter([[1.0, 2.0]], device, dtype, grad=1.0)
@@ -211,6 +215,7 @@ def test_master_weights_are_copies(device, dtype, master):
         assert_equal(copy, 0.0)
 
 
+@host_logic
 @each_format
 def test_a_master_that_was_set_is_what_the_next_step_updates(device, dtype, master):
     (p,) = random_parameters(device, dtype, shapes=[(4, 5)])
@@ -258,14 +263,10 @@ def test_an_outside_write_wins(device, write, dtype, master):
 @each_16_bit_format
 def test_no_stale_master_spoils_a_written_weight(device, dtype, master):
     info = torch.finfo(dtype)
-    written = torch.tensor(
-        [0.0, info.smallest_normal * info.eps, info.smallest_normal, 1.0, info.max, INF, NAN]
-    )
+    written = torch.tensor([0.0, info.smallest_normal * info.eps, info.smallest_normal, 1.0, info.max, INF, NAN])
     written = torch.cat([written.to(dtype), from_bits([0x7FFF], dtype)])
     # Remainders of 0, 1, the largest, the smallest and -1; then masters that are no numbers.
-    stale = from_bits(
-        [0x3F800000, 0x3F800001, 0x3F807FFF, 0x3F808000, 0x3F80FFFF, 0x7F800000, 0x7FFFFFFF], FP32
-    )
+    stale = from_bits([0x3F800000, 0x3F800001, 0x3F807FFF, 0x3F808000, 0x3F80FFFF, 0x7F800000, 0x7FFFFFFF], FP32)
     written, stale = torch.meshgrid(torch.cat([written, -written]).float(), stale, indexing="ij")
     p = parameter(torch.zeros(written.shape), device, dtype, grad=0.0)
     opt = plain_sgd(p, master)

@@ -18,6 +18,7 @@ from tests.helpers import (
     cases,
     clones,
     each_dtype,
+    host_logic,
     parameter,
     random_parameters,
     set_random_grads,
@@ -91,6 +92,7 @@ def test_named_parameters_keep_their_names(device):
     assert opt.param_groups[0]["param_names"] == ["weight", "bias"]
 
 
+@host_logic
 @pytest.mark.filterwarnings("error::UserWarning")
 @cases(
     "schedule",
@@ -119,6 +121,7 @@ def test_a_scheduler_drives_a_tensor_lr(device):
         assert_equal(p, weight)
 
 
+@host_logic
 @cases(
     ("name", "options", "moments"),
     {
@@ -146,14 +149,16 @@ def test_reading_creates_no_state(device):
     assert not opt.state
 
 
-def test_setting_a_master_leaves_complete_state_for_that_parameter_alone(device):
-    p, other = random_parameters(device, BF16)
-    opt = mpt.AdamW([p, other])
+def test_setting_the_first_master_gives_every_trainable_parameter_complete_state(device):
+    """Distributed checkpointing silently loads only the keys that a non-empty state has."""
+    p, other, frozen = random_parameters(device, BF16, shapes=[(2,), (3,), (4,)])
+    opt = mpt.AdamW([p, other, frozen.requires_grad_(False)])
     opt.set_master_weights(p, torch.randn(p.shape, device=device))
-    assert set(opt.state[p]) == {"step", "exp_avg", "exp_avg_sq", "remainder"}
-    assert other not in opt.state
+    assert set(opt.state[p]) == set(opt.state[other]) == {"step", "exp_avg", "exp_avg_sq", "remainder"}
+    assert frozen not in opt.state
 
 
+@host_logic
 def test_a_step_under_inference_mode_does_not_spoil_later_ones(device):
     params = random_parameters(device, BF16)
     plain, opt = mpt.AdamW(clones(params)), mpt.AdamW(params)
@@ -165,6 +170,7 @@ def test_a_step_under_inference_mode_does_not_spoil_later_ones(device):
     assert_same_bits(snapshot(opt), snapshot(plain))
 
 
+@host_logic
 @each_dtype
 @cases(
     "write",
@@ -213,9 +219,7 @@ def test_gradients_are_freed_by_the_models_zero_grad(device):
 def test_a_dropped_optimizer_frees_its_state_and_parameters(device):
     opt = mpt.AdamW(random_parameters(device, BF16))
     train(opt, 1)
-    storages = [
-        weakref.ref(tensor.untyped_storage()) for p in opt.state for tensor in (p, opt.state[p]["exp_avg"])
-    ]
+    storages = [weakref.ref(tensor.untyped_storage()) for p in opt.state for tensor in (p, opt.state[p]["exp_avg"])]
     assert all(storage() is not None for storage in storages)
     del opt
     gc.collect()

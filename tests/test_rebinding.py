@@ -15,9 +15,12 @@ from tests.helpers import (
     cases,
     clones,
     formats,
+    host_logic,
     parameters_of,
     random_parameters,
 )
+
+pytestmark = host_logic
 
 
 def edit_each(edit):
@@ -36,9 +39,7 @@ def copied_to_the_cpu(state):
         "moment-replaced-through-data": edit_each(
             lambda state: setattr(state["exp_avg"], "data", state["exp_avg"] * 4)
         ),
-        "moment-replaced-by-its-transpose": edit_each(
-            lambda state: state.update(exp_avg=state["exp_avg"].t())
-        ),
+        "moment-replaced-by-its-transpose": edit_each(lambda state: state.update(exp_avg=state["exp_avg"].t())),
         "step-replaced": edit_each(lambda state: state.update(step=torch.tensor(7.0))),
         "one-state-replaced": lambda opt: opt.state.update(
             {p: {**state, "exp_avg": -state["exp_avg"]} for p, state in list(opt.state.items())[:1]}

@@ -15,6 +15,7 @@ from tests.helpers import (
     cases,
     clones,
     each_format,
+    host_logic,
     parameter,
     random_parameters,
     set_grad,
@@ -126,6 +127,7 @@ def test_torchs_implementation_switches_change_nothing(name, switch):
     assert_same_bits(snapshot(switched), snapshot(plain))
 
 
+@host_logic
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])
 @pytest.mark.parametrize("shape", [(), (1,)], ids=["0-dim", "1-dim"])
 def test_a_tensor_lr_is_read_on_every_step(device, name, shape):
@@ -173,15 +175,13 @@ def test_tensor_betas_are_read_on_every_step(device):
     },
 )
 def test_each_group_follows_its_own_options(device, name, overrides):
-    groups = [
-        {"params": random_parameters(device, shapes=[(9,)]), **options}
-        for options in [*overrides, {"lr": 0.3}]
-    ]
+    groups = [{"params": random_parameters(device, shapes=[(9,)]), **options} for options in [*overrides, {"lr": 0.3}]]
     twins = Twins(name, groups, lr=0.1, weight_decay=0.2)
     twins.train(3)
     twins.check()
 
 
+@host_logic
 @cases(
     ("name", "before", "after"),
     {

@@ -18,6 +18,7 @@ from tests.helpers import (
     cases,
     clones,
     each_dtype,
+    host_logic,
     parameter,
     parameters_of,
     random_parameters,
@@ -251,6 +252,7 @@ def test_optimizers_that_share_a_scaler_skip_for_themselves(device, sgd):
     assert (scaler.total_updates, scaler.skipped_updates) == (3, 3)
 
 
+@host_logic
 @cases(
     "calls",
     {
@@ -300,6 +302,7 @@ def test_update_takes_a_new_scale(device, wrap):
     assert (p.item(), p.grad.item()) == (0.0, 32.0)
 
 
+@host_logic
 def test_statistics_and_reset(device):
     scaler = mpt.LossScaler(init_scale=16.0, growth_interval=2)
     for _ in range(2):
@@ -316,6 +319,7 @@ def reloaded(scaler):
     return fresh
 
 
+@host_logic
 @cases("duplicate", {"state-dict": reloaded, "deepcopy": copy.deepcopy})
 @cases(
     ("before", "after", "scales"),
