@@ -16,7 +16,7 @@ _STEPS = 2
 # than 0.002%.
 _MASTER_TOLERANCE = 2e-4 * LEARNING_RATE
 # Adam's update hardly depends on the size of the gradients, so only the moments show a missing clip or
-# unscale, as a factor of 2 or more. The margin is for torch's norm, which is percents off on long tensors.
+# unscale, as a factor of 2 or more. The margin is for torch's norm, which drifts on long tensors.
 _MOMENT_TOLERANCE = 0.1
 
 

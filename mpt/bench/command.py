@@ -50,12 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of weights and gradients; fp16 runs with a loss scaler (default: bf16)",
     )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
-    parser.add_argument(
-        "--repeats", type=int, default=21, metavar="N", help="samples of each step (default: 21)"
-    )
-    parser.add_argument(
-        "--json", type=Path, metavar="FILE", help="also write the environment and all samples"
-    )
+    parser.add_argument("--repeats", type=int, default=21, metavar="N", help="samples of each step (default: 21)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the environment and all samples")
 
 
 def run(arguments: argparse.Namespace) -> None:

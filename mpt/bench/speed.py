@@ -9,6 +9,7 @@ import torch
 from mpt.bench import agreement, cases, recipes, timing
 from mpt.bench.results import Result
 from mpt.bench.workloads import Problem
+from mpt.engine import buffers
 
 BANDWIDTH = "bandwidth"
 # Many times the last-level cache of a CPU, or the L2 of a GPU.
@@ -29,7 +30,7 @@ def measure(problem: Problem, case_names: Sequence[str], repeats: int) -> list[R
             trials[case, recipe.name] = cases.trial(case, recipe, gradients)
             bytes_moved[recipe.name] = recipe.bytes_moved[problem.dtype_name] * problem.workload.parameters
     if problem.workload.parameters >= BANDWIDTH_MIN_PARAMETERS:
-        buffer = torch.ones(BANDWIDTH_BUFFER_BYTES // 4, device=problem.device)
+        buffer = _bandwidth_buffer(problem.device)
         trials[BANDWIDTH, "multiply"] = timing.Trial(lambda: None, lambda: buffer.mul_(-1.0))
         bytes_moved["multiply"] = 2 * buffer.nbytes
 
@@ -38,3 +39,10 @@ def measure(problem: Problem, case_names: Sequence[str], repeats: int) -> list[R
         Result.of(problem, case, name, "seconds", samples, bytes_moved[name])
         for (case, name), samples in timing.interleave(trials, problem.device, repeats, label).items()
     ]
+
+
+def _bandwidth_buffer(device: torch.device) -> torch.Tensor:
+    """Allocated as mpt's own state is, on huge pages if possible, or the floor would flatter mpt."""
+    layout = (torch.Size([BANDWIDTH_BUFFER_BYTES // 4]), (1,))
+    flat, _ = buffers.allocate([layout], torch.float32, device)
+    return flat.fill_(1.0)

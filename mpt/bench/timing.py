@@ -45,9 +45,7 @@ def seconds(run: Callable[[], object], device: torch.device) -> float:
     return start.elapsed_time(end) / 1e3
 
 
-def interleave(
-    trials: Mapping[Key, Trial], device: torch.device, repeats: int, label: str
-) -> dict[Key, list[float]]:
+def interleave(trials: Mapping[Key, Trial], device: torch.device, repeats: int, label: str) -> dict[Key, list[float]]:
     """`repeats` samples of each trial, one in each round. Each round starts one trial further on."""
     keys = list(trials)
     samples: dict[Key, list[float]] = {key: [] for key in keys}

@@ -51,9 +51,7 @@ def find(name: str) -> Workload:
         return MODELS[name]
     if match := re.fullmatch(r"([1-9][0-9]*)x([1-9][0-9]*)", name):
         return Workload(name, ((int(match[2]),),) * int(match[1]))
-    raise UsageError(
-        f"unknown workload {name!r}; choose {', '.join(MODELS)}, or TENSORSxELEMENTS as in 2000x64"
-    )
+    raise UsageError(f"unknown workload {name!r}; choose {', '.join(MODELS)}, or TENSORSxELEMENTS as in 2000x64")
 
 
 @dataclass(frozen=True)
