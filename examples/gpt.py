@@ -15,10 +15,10 @@ VOCABULARY = 256
 
 @dataclass(frozen=True)
 class Config:
-    layers: int = 4
+    layers: int = 2
     width: int = 256
-    heads: int = 4
-    context: int = 64
+    heads: int = 8
+    context: int = 32
 
 
 class Block(nn.Module):

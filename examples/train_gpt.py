@@ -17,8 +17,8 @@ from tqdm import tqdm
 
 import mpt
 
-BATCH_SIZE = 8
-LEARNING_RATE = 1.5e-3
+BATCH_SIZE = 12
+LEARNING_RATE = 1e-3
 BETAS = (0.9, 0.95)
 MAX_GRAD_NORM = 1.0
 
@@ -78,7 +78,7 @@ def train(name: str, recipe: Recipe, text: Text, steps: int, device: torch.devic
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
 
     with torch.no_grad():
-        held_out_loss = loss_of(model, text.held_out_batch(128).to(device)).item()
+        held_out_loss = loss_of(model, text.held_out_batch(256).to(device)).item()
     return Outcome(held_out_loss, statistics.median(step_times), optimizer_bytes(optimizer, model))
 
 
