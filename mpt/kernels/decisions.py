@@ -29,6 +29,12 @@ def judge(total: Lanes, s: Several) -> Several:
     return norm, skip, unscale, where(seen > s[MAX_NORM], div(s[MAX_NORM], seen), 1.0)
 
 
+def gradient_coefs(unscale: Lanes, factor: Lanes, sign: Lanes) -> Several:
+    """UNSCALE, COARSE and FACTOR. A clip factor too small for fp32 is applied in two parts."""
+    coarse = where(factor < 2.0**-100, 2.0**-80, 1.0)
+    return unscale, coarse, div(factor, coarse) * sign
+
+
 def is_at_fault(partial: Lanes, total: Lanes, chunks: Lanes, unscale: Lanes) -> Lanes:
     """Whether a chunk is not finite or, if all are, holds at least its share of a norm that overflowed."""
     overflows = where(total < INF, sqrt(partial * chunks) * unscale, 0.0) >= FP32_MAX

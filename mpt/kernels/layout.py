@@ -33,7 +33,7 @@ MAX_HYPERS = 6
 SETTINGS = HYPER + MAX_HYPERS
 
 # `Table.coefs`, fp32, one row for each tensor: all that decide tells update.
-ACTIVE, UNSCALE, FACTOR, RULE_COEF = range(4)
+ACTIVE, UNSCALE, COARSE, FACTOR, RULE_COEF = range(5)
 COEFS = 16
 
 # `Table.status`, int64. From BLAME on, one entry for each INDEX: the value of SKIPS when it last caused one.

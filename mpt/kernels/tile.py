@@ -4,6 +4,7 @@ from typing import Any
 
 from mpt.kernels.formats import read_master, widen, write_master
 from mpt.kernels.layout import (
+    COARSE,
     FACTOR,
     FP32,
     GRAD,
@@ -43,7 +44,7 @@ def update_tile(row: Several, coefs: Several, tile: Several, grad_tile: Several)
     for k in range(MOMENTS):
         moments = moments + (load(row[MOMENT + k], FP32, tile),)  # noqa: RUF005
 
-    g = widen(grad, GRAD_DTYPE) * coefs[UNSCALE] * coefs[FACTOR]
+    g = widen(grad, GRAD_DTYPE) * coefs[UNSCALE] * coefs[COARSE] * coefs[FACTOR]
     w = read_master(weight, extra, WEIGHT_DTYPE, MASTER_FORMAT)
     w, moments = apply_rule(w, g, moments, coefs[RULE_COEF:])
     weight, extra = write_master(w, WEIGHT_DTYPE, MASTER_FORMAT)

@@ -65,8 +65,8 @@ class _StateWatch:
         ours = set(map(id, views))
         self._is_ours = [id(value) in ours for value in values]
         own = list(compress(values, self._is_ours))
-        self._all_ours, self._addresses = all(self._is_ours), list(map(_address, own))
-        # While none of them has died, no other tensor can have taken one's address.
+        self._ids, self._addresses = list(map(id, own)), list(map(_address, own))
+        # While none of them has died, no other tensor can have taken one's id or address.
         self._dead: list[Any] = []
         self._references = [weakref.ref(view, self._dead.append) for view in own]
         # Views of one buffer share its version counter.
@@ -79,11 +79,8 @@ class _StateWatch:
     def holds(self, state: Any) -> bool:
         if self._dead or not _same(list(state.values()), self._entries) or not _same(list(state), self._keys):
             return False
-        values = self._values()
-        try:
-            return list(map(_address, values if self._all_ours else compress(values, self._is_ours))) == self._addresses
-        except (TypeError, RuntimeError):  # something that has no address took a view's place
-            return False
+        own = list(compress(self._values(), self._is_ours))
+        return list(map(id, own)) == self._ids and list(map(_address, own)) == self._addresses
 
     def buffers(self) -> list[Any]:
         return [head() for head in self._heads]
@@ -114,6 +111,7 @@ class Binding:
         self._scattered = [row for row, param in enumerate(self._params) if not tensors.is_dense(param)]
         self._grad_dtypes = [entry.variant.grad for entry in entries]
         self._present: list[bool] | None = None
+        self._addresses: list[int] | None = None
         self._point_at_state([state[param] for param in self._params])
         self._state = _StateWatch(state, [state[need.member.param][key] for need in needs for key in need.dtypes])
 
@@ -153,7 +151,7 @@ class Binding:
             self._rows, self._updated = np.array(rows, np.int64), list(compress(self._params, present))
             self._restrided = [k for k, row in enumerate(rows) if not tensors.has_layout(grads[k], self._layouts[row])]
             self._grad_guard: Guard = Guard(grads)
-            self._present, self._addresses = present, list[int]()
+            self._present, self._addresses = present, None
         return grads
 
     @contextlib.contextmanager

@@ -9,11 +9,12 @@ import torch
 
 from mpt.kernels.cpu import threads
 from mpt.kernels.cpu.jit import Pointer, compile_kernel, doubles, floats, int32s, int64s
-from mpt.kernels.decisions import is_at_fault, judge, tally
+from mpt.kernels.decisions import gradient_coefs, is_at_fault, judge, tally
 from mpt.kernels.layout import (
     ABSENT,
     ACTIVE,
     BLAME,
+    COARSE,
     COEFS,
     COLUMNS,
     FACTOR,
@@ -71,8 +72,7 @@ def _decide(arguments: Pointer) -> None:
                 floats(row[STEP])[0] += np.float32(1)
                 step = int(floats(row[STEP])[0])
             group = settings + 16 * SETTINGS * row[GROUP]
-            coefs[UNSCALE] = unscale
-            coefs[FACTOR] = factor * doubles(group)[SIGN]
+            coefs[UNSCALE], coefs[COARSE], coefs[FACTOR] = gradient_coefs(unscale, factor, doubles(group)[SIGN])
             for k, value in enumerate(prepare_rule(doubles(group + 8 * HYPER), step)):
                 coefs[RULE_COEF + k] = value
 

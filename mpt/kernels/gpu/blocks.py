@@ -22,7 +22,7 @@ def sqrt(x: Lanes) -> Lanes:
 
 
 def div(a: Lanes, b: Lanes) -> Lanes:
-    return tl.div_rn(a, b) if b.dtype == tl.float32 else a / b
+    return tl.div_rn(a, b) if (a + b).dtype == tl.float32 else a / b
 
 
 def as_bits(x: Lanes) -> Lanes:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from mpt.kernels.decisions import is_at_fault, judge, tally
+from mpt.kernels.decisions import gradient_coefs, is_at_fault, judge, tally
 from mpt.kernels.gpu.blocks import load_settings, load_tuple
 from mpt.kernels.gpu.jit import Kernel, compile_kernel, launch
 from mpt.kernels.layout import (
@@ -16,12 +16,10 @@ from mpt.kernels.layout import (
     BLAME,
     COEFS,
     COLUMNS,
-    FACTOR,
     GRAD,
     GROUP,
     HYPER,
     INDEX,
-    RULE_COEF,
     SETTINGS,
     SIGN,
     SKIPS,
@@ -67,13 +65,11 @@ def prepare_rows(tables: Several, at: Lanes, listed: Lanes, skip: Lanes, unscale
     counter = tl.load(row + STEP, active, other=0)
     step = tl.load(counter.to(tl.pointer_type(tl.float32)), counter != 0, other=0.0) + 1.0
     s = load_settings(group, SIGN, SETTINGS)
-    prepared = prepare_rule(s[HYPER - SIGN :], step.to(tl.int32))
+    prepared = gradient_coefs(unscale, factor, s[0]) + prepare_rule(s[HYPER - SIGN :], step.to(tl.int32))
 
     tl.store(coefs + ACTIVE, tl.where(active, 1.0, 0.0), listed)
-    tl.store(coefs + UNSCALE, unscale.to(tl.float32), listed)
-    tl.store(coefs + FACTOR, (factor * s[0]).to(tl.float32), listed)
     for k in tl.static_range(len(prepared)):
-        tl.store(coefs + RULE_COEF + k, prepared[k].to(tl.float32), listed)
+        tl.store(coefs + UNSCALE + k, prepared[k].to(tl.float32), listed)
     tl.debug_barrier()  # the compiler may load a count in more threads than the one that stores it
     tl.store(counter.to(tl.pointer_type(tl.float32)), step, counter != 0)
 

@@ -1,9 +1,9 @@
 """Compiles a kernel with Triton, once for each variant, and launches it."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -38,5 +38,6 @@ def compile_kernel(function: Callable[..., None], name: str, **constants: Any) -
 def launch(kernel: Kernel, programs: int, *arguments: Any, **options: Any) -> None:
     """Launches on the device of the first argument, in that device's current stream."""
     device = arguments[0].device
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+    # The interpreter computes with NumPy, which would warn of every overflow.
+    with torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore"):
         kernel[(programs,)](*arguments, **options, **_OPTIONS)
