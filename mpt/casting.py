@@ -72,8 +72,7 @@ def cast_model(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
-            f"cast_model needs a torch.nn.Module, got {type(model).__name__}; "
-            "pass the model itself, not its parameters"
+            f"cast_model needs a torch.nn.Module, got {type(model).__name__}; pass the model itself, not its parameters"
         )
     if grad_dtype is not None and grad_dtype not in _TARGETS:
         raise ValueError(f"grad_dtype must be None, {_TARGET_NAMES}, got {grad_dtype!r}")
@@ -153,8 +152,7 @@ def _kept_modules(model: nn.Module, keep_fp32: Any) -> set[nn.Module]:
             matches = [module for _, module in modules if isinstance(module, matcher)]
         else:
             raise TypeError(
-                f"keep_fp32 takes module classes and name globs, as in [nn.LayerNorm, '*.router'], "
-                f"got {matcher!r}"
+                f"keep_fp32 takes module classes and name globs, as in [nn.LayerNorm, '*.router'], got {matcher!r}"
             )
         kept.update(child for match in matches for child in match.modules())
     return kept
@@ -167,9 +165,7 @@ def _plan(
     casts: dict[Tensor, _Cast] = {}
     for name, p in model.named_parameters():
         if p.dtype in _SOURCES:
-            cast = (
-                _Cast(name, torch.float32, None) if p in kept_parameters else _Cast(name, dtype, grad_dtype)
-            )
+            cast = _Cast(name, torch.float32, None) if p in kept_parameters else _Cast(name, dtype, grad_dtype)
             _check_parameter(p, cast)
             casts[p] = cast
     return casts

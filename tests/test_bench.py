@@ -101,8 +101,7 @@ def test_a_recipe_that_does_less_fails_the_run_with_status_1(monkeypatch, capsys
 def test_trials_take_turns_and_each_is_prepared_directly_before_it_runs(device):
     log = []
     trials = {
-        key: timing.Trial(lambda key=key: log.append(key), lambda key=key: log.append(key.upper()))
-        for key in "ab"
+        key: timing.Trial(lambda key=key: log.append(key), lambda key=key: log.append(key.upper())) for key in "ab"
     }
     samples = timing.interleave(trials, device, repeats=3, label="")
     assert "".join(log).endswith("aAbB" + "bBaA" + "aAbB")
@@ -134,9 +133,7 @@ def test_resident_memory_is_14_bytes_against_20_with_no_large_temporary(device, 
     assert sizes["mpt", "temporary_bytes"] < 0.1
 
 
-@pytest.mark.parametrize(
-    "allocate", [torch.ones, lambda size: np.ones(size, np.float32)], ids=["torch", "numpy"]
-)
+@pytest.mark.parametrize("allocate", [torch.ones, lambda size: np.ones(size, np.float32)], ids=["torch", "numpy"])
 def test_a_temporary_is_seen_whoever_allocates_it(allocate):
     with memory.track(torch.device("cpu")) as usage:
         allocate(2**20)

@@ -86,9 +86,7 @@ def test_a_recurrent_layer_runs_after_the_cast(device):
 )
 def test_keep_fp32_takes_classes_and_globs_and_covers_children_and_ties(keep_fp32, modules):
     model = mpt.cast_model(Net(), BF16, keep_fp32=keep_fp32)
-    assert names_in(model, FP32) == {
-        name for name, _ in model.named_parameters() if name.rpartition(".")[0] in modules
-    }
+    assert names_in(model, FP32) == {name for name, _ in model.named_parameters() if name.rpartition(".")[0] in modules}
 
 
 def test_a_glob_that_matches_nothing_warns():

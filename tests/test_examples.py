@@ -20,7 +20,7 @@ def train_gpt(monkeypatch):
 
 
 def test_both_recipes_learn_alike_and_mpt_holds_less(train_gpt, capsys):
-    outcomes = train_gpt.main(["--steps", "40"])
+    outcomes = train_gpt.main(["--steps", "80"])
     ours, stock = outcomes["mpt"], outcomes["stock"]
     assert ours.held_out_loss < 0.7 * math.log(256)
     # The runs part only where a master lies on a tie between two bf16 values, or differs in its last bits.
