@@ -8,11 +8,11 @@ PYTEST := $(BIN)/python -m pytest -q
 
 $(VENV)/.run: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --no-compile -e .
+	$(BIN)/python -m pip install -e .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.run
-	$(BIN)/python -m pip install --no-compile -e '.[dev]'
+	$(BIN)/python -m pip install -e '.[dev]'
 	touch $@
 
 demo: $(VENV)/.run

@@ -18,7 +18,8 @@ from mpt.kernels.layout import ALARM_STREAK, Rule
 from mpt.optim import checkpoint
 from mpt.optim.binding import Binding
 from mpt.optim.options import Group, Member, Plan, master_mode, members
-from mpt.optim.state import State, Store, extra_of, need_of, read_master
+from mpt.optim.state import Store, extra_of, need_of, read_master
+from mpt.optim.watch import ParamState, State
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -260,12 +261,13 @@ class FusedOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = State(dict, {p: checkpoint.export(p, own, self._store) for p, own in self.state.items()})
+        state = {p: checkpoint.export(p, own, self._store) for p, own in self.state.items()}
         kept = ("_max_grad_norm", "skip_nonfinite", "_ledger", "_has_norm")
         return {**super().__getstate__(), "state": state, **{name: getattr(self, name) for name in kept}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self.state = State(dict, {param: ParamState(own) for param, own in self.state.items()})
         self._binding = None
         if "_store" not in self.__dict__:
             self._unbind()

@@ -5,10 +5,8 @@ at tensors one by one in Python runs only after one of them has failed.
 """
 
 import contextlib
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain, compress
-from operator import is_
 from typing import Any
 
 import numpy as np
@@ -21,12 +19,9 @@ from mpt.engine.ledger import Ledger
 from mpt.kernels.layout import ABSENT, DTYPES, GRAD, MASTER, MAX_MOMENTS, MOMENT, STEP, WEIGHT, Variant
 from mpt.optim.options import Group, Member, Plan, members
 from mpt.optim.state import Store, extra_of, need_of
+from mpt.optim.watch import Watch, same_objects
 
 _address = torch.Tensor.data_ptr
-
-
-def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return len(a) == len(b) and all(map(is_, a, b))
 
 
 def _listed(groups: list[Group]) -> list[torch.Tensor]:
@@ -56,36 +51,6 @@ def _select(everyone: list[Member], plans: list[Plan], state: Any, store: Store)
     return chosen
 
 
-class _StateWatch:
-    """Notices any change to which memory `optimizer.state` holds, without keeping that memory alive."""
-
-    def __init__(self, state: Any, views: list[torch.Tensor]) -> None:
-        self._keys, self._entries = list(state), list(state.values())
-        values = self._values()
-        ours = set(map(id, views))
-        self._is_ours = [id(value) in ours for value in values]
-        own = list(compress(values, self._is_ours))
-        self._ids, self._addresses = list(map(id, own)), list(map(_address, own))
-        # While none of them has died, no other tensor can have taken one's id or address.
-        self._dead: list[Any] = []
-        self._references = [weakref.ref(view, self._dead.append) for view in own]
-        # Views of one buffer share its version counter.
-        heads = {view.untyped_storage().data_ptr(): view for view in own}
-        self._heads = [weakref.ref(view) for view in heads.values()]
-
-    def _values(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, self._entries)))
-
-    def holds(self, state: Any) -> bool:
-        if self._dead or not _same(list(state.values()), self._entries) or not _same(list(state), self._keys):
-            return False
-        own = list(compress(self._values(), self._is_ours))
-        return list(map(id, own)) == self._ids and list(map(_address, own)) == self._addresses
-
-    def buffers(self) -> list[Any]:
-        return [head() for head in self._heads]
-
-
 class Binding:
     def __init__(self, groups: list[Group], plans: list[Plan], state: Any, store: Store, ledger: Ledger) -> None:
         """Checks everything first, then gives state to the parameters that have a gradient."""
@@ -113,7 +78,7 @@ class Binding:
         self._present: list[bool] | None = None
         self._addresses: list[int] | None = None
         self._point_at_state([state[param] for param in self._params])
-        self._state = _StateWatch(state, [state[need.member.param][key] for need in needs for key in need.dtypes])
+        self._state = Watch(state, [state[need.member.param][key] for need in needs for key in need.dtypes])
 
     def _point_at_state(self, states: list[dict[str, Any]]) -> None:
         self.batch.point(WEIGHT, self._weights)
@@ -130,7 +95,7 @@ class Binding:
         return (
             plans == self._plans
             and [len(group["params"]) for group in groups] == self._sizes
-            and _same(_listed(groups), self._listed)
+            and same_objects(_listed(groups), self._listed)
             and self._param_guard.holds(self._params)
             and list(map(_address, self._params)) == self._weights
             and self._state.holds(state)
@@ -178,7 +143,8 @@ class Binding:
 
         for row, copy in copies.items():
             self._params[row].detach().copy_(copy)
-        torch.autograd.graph.increment_version(self._updated + self._state.buffers())
+        torch.autograd.graph.increment_version(self._updated)
+        self._state.mark_written()
 
 
 def _entry(member: Member, plan: Plan) -> Entry:

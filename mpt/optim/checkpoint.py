@@ -7,7 +7,8 @@ import torch
 
 from mpt.engine import buffers
 from mpt.optim.options import Group, Member, Plan, members
-from mpt.optim.state import EXTRA_DTYPES, Need, ParamState, State, Store, check_value, extra_of
+from mpt.optim.state import EXTRA_DTYPES, Need, Store, Values, check_value, extra_of
+from mpt.optim.watch import State
 
 # The version stands in every parameter group, the one place where distributed checkpoints keep extra keys.
 FORMAT_KEY, FORMAT = "mpt_format", 1
@@ -16,7 +17,7 @@ FORMAT_KEY, FORMAT = "mpt_format", 1
 _KEPT_OPTIONS = ("master", FORMAT_KEY, "param_names")
 
 
-def export(param: torch.Tensor, state: ParamState, store: Store) -> ParamState:
+def export(param: torch.Tensor, state: Values, store: Store) -> Values:
     """Live like torch's, but without the flat buffers, which `pickle` would write once for every view."""
     return {
         key: buffers.with_own_storage(value) if value is not None and value is store.own(param, key) else value
@@ -86,7 +87,7 @@ def read_state(own: list[Group], current: Any, checkpoint: dict[str, Any], plans
     return State(dict, zip(params, store.rehouse(needs, states), strict=True))
 
 
-def _complete(member: Member, saved: ParamState, plan: Plan) -> None:
+def _complete(member: Member, saved: Values, plan: Plan) -> None:
     if member.param.is_meta:
         raise ValueError(f"{member.name} is on the meta device; give it memory before loading its state")
     for key, dtype in EXTRA_DTYPES.items():

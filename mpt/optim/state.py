@@ -1,7 +1,6 @@
 """Keeps each parameter's state complete, in the right format, and in flat buffers."""
 
 import weakref
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,42 +11,13 @@ from mpt.engine.tensors import Layout
 from mpt.kernels import eager
 from mpt.kernels.layout import FULL, PLAIN, SPLIT
 from mpt.optim.options import Member, Plan
+from mpt.optim.watch import ParamState, StateView
 
-ParamState = dict[str, Any]
+Values = dict[str, Any]  # one parameter's state, wherever it comes from
 
 EXTRAS = {SPLIT: ("remainder", torch.int16), FULL: ("master", torch.float32)}
 EXTRA_DTYPES = dict(EXTRAS.values())
 _SCALAR: Layout = (torch.Size(), ())
-
-
-class _Unborn(dict[str, Any]):
-    """The state of a parameter that has none. It joins the optimizer's when something is put into it."""
-
-    def __init__(self, owner: "State", param: torch.Tensor) -> None:
-        self._owner, self._param = owner, param
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, value)
-        self._owner.setdefault(self._param, self)
-
-    def setdefault(self, key: str, default: Any = None) -> Any:
-        if key not in self:
-            self[key] = default
-        return self[key]
-
-    def update(self, *others: Any, **named: Any) -> None:
-        for key, value in dict(*others, **named).items():
-            self[key] = value
-
-    def __reduce__(self) -> Any:
-        return dict, (dict(self),)
-
-
-class State(defaultdict[torch.Tensor, Any]):
-    """`optimizer.state`. Reading leaves no empty entry behind: checkpointers take any entry for a full state."""
-
-    def __missing__(self, param: torch.Tensor) -> ParamState:
-        return _Unborn(self, param)
 
 
 class Need(NamedTuple):
@@ -64,7 +34,7 @@ def need_of(member: Member, plan: Plan) -> Need:
     return Need(member, dtypes)
 
 
-def extra_of(param: torch.Tensor, state: ParamState) -> torch.Tensor | None:
+def extra_of(param: torch.Tensor, state: Values) -> torch.Tensor | None:
     """The remainder or master in `state` that can belong to this weight, in whichever format it is."""
     keys = {torch.bfloat16: ("remainder", "master"), torch.float16: ("master",)}.get(param.dtype, ())
     for key in keys:
@@ -74,7 +44,7 @@ def extra_of(param: torch.Tensor, state: ParamState) -> torch.Tensor | None:
     return None
 
 
-def read_master(member: Member, state: ParamState) -> torch.Tensor:
+def read_master(member: Member, state: Values) -> torch.Tensor:
     weight, extra = member.param.detach(), extra_of(member.param, state)
     if extra is not None:
         check_value(member, "master", extra)
@@ -109,7 +79,7 @@ class Store:
         view = self._views.get((id(param), key))
         return view if view is not None and view.data_ptr() == self._addresses[id(param), key] else None
 
-    def misfits(self, need: Need, state: ParamState) -> list[str]:
+    def misfits(self, need: Need, state: Values) -> list[str]:
         """The keys for which `state` holds nothing that kernels can use as it is."""
         param = need.member.param
         layout = tensors.layout_of(param)
@@ -125,7 +95,7 @@ class Store:
 
         return [key for key in need.dtypes if not fits(key, self.own(param, key))]
 
-    def rehouse(self, needs: Sequence[Need], states: Sequence[ParamState]) -> list[ParamState]:
+    def rehouse(self, needs: Sequence[Need], states: Sequence[Values]) -> list[ParamState]:
         """New state dicts that meet the needs, with the values of the old and zeros for what they lack.
 
         Nothing that exists is changed, so a failure on the way loses nothing.
@@ -137,7 +107,7 @@ class Store:
                     check_value(need.member, key, state[key])
                 wanted.setdefault((key, need.dtypes[key], need.member.param.device), []).append(index)
 
-        housed, placed = [dict(state) for state in states], []
+        housed, placed = [ParamState(state) for state in states], []
         with torch.inference_mode(False), torch.no_grad():
             for (key, dtype, device), indices in wanted.items():
                 params = [needs[index].member.param for index in indices]
@@ -146,6 +116,7 @@ class Store:
                     indices, params, buffers.allocate(layouts, dtype, device)[1], strict=True
                 ):
                     _fill(view, key, param, states[index].get(key))
+                    view.__class__ = StateView
                     housed[index][key] = view
                     placed.append(((id(param), key), view))
         for place, view in placed:
@@ -168,7 +139,7 @@ class Store:
                 eager.write_master(read_master(need.member, before), param.detach(), now)
             if "momentum_buffer" in after and before.get("momentum_buffer") is None:
                 after["step"].zero_()  # SGD knows a new buffer by a count of zero
-            entry = state.setdefault(param, {})
+            entry = state.setdefault(param, ParamState())
             entry.clear()
             entry.update(after)
 

@@ -1,0 +1,143 @@
+"""Notices when `optimizer.state` comes to hold other memory, at no cost for each tensor.
+
+Asking every state tensor for its address would double the host time of a step. So the state's dicts and
+tensors count the calls that could change it, and addresses are compared only after the count has moved.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain, compress
+from operator import is_
+from typing import Any, TypeVar
+
+import torch
+
+DictType = TypeVar("DictType", bound=type)
+
+_edits = 0  # of any optimizer's state
+
+
+def _note_edit() -> None:
+    global _edits
+    _edits += 1
+
+
+def same_objects(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(is_, a, b))
+
+
+def _counting_edits(cls: DictType) -> DictType:
+    def counting(method: Any) -> Any:
+        def edit(*args: Any, **kwargs: Any) -> Any:
+            _note_edit()
+            return method(*args, **kwargs)
+
+        return edit
+
+    for name in ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update"):
+        setattr(cls, name, counting(getattr(cls, name)))
+    return cls
+
+
+@_counting_edits
+class ParamState(dict[str, Any]):
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+class _Unborn(ParamState):
+    """The state of a parameter that has none. It joins the optimizer's when something is put into it."""
+
+    def __init__(self, owner: "State", param: torch.Tensor) -> None:
+        self._owner, self._param = owner, param
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        self._owner.setdefault(self._param, self)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def update(self, *others: Any, **named: Any) -> None:
+        for key, value in dict(*others, **named).items():
+            self[key] = value
+
+
+@_counting_edits
+class State(defaultdict[torch.Tensor, Any]):
+    """`optimizer.state`. Reading leaves no empty entry behind: checkpointers take any entry for a full state."""
+
+    def __missing__(self, param: torch.Tensor) -> ParamState:
+        return _Unborn(self, param)
+
+
+class StateView(torch.Tensor):
+    """A plain tensor in all but one thing: it counts `view.data = ...`, which no version counter does.
+
+    Whatever is made from it, by an operation, a copy or pickling, is a `torch.Tensor`.
+    """
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # type: ignore[assignment]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _note_edit()
+        super().__setattr__(name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.clone()
+
+    def __repr__(self, **options: Any) -> str:
+        return repr(self.detach())
+
+
+class Watch:
+    """Keeps none of the memory alive."""
+
+    def __init__(self, state: Any, views: list[torch.Tensor]) -> None:
+        self._state, self._keys, self._entries = state, list(state), list(state.values())
+        self._counts_edits = isinstance(state, State) and all(isinstance(e, ParamState) for e in self._entries)
+        ours = set(map(id, views))
+        self._is_ours = [id(value) in ours for value in self._values()]
+        self._facts = self._inspect()
+        # While none of them has died, no other tensor can have taken one's id or address.
+        self._dead: list[Any] = []
+        self._references = [weakref.ref(view, self._dead.append) for view in views]
+        # Views of one buffer share its storage and its version counter, so one speaks for all.
+        heads = {id(view.untyped_storage()): view for view in views if view.numel()}
+        self._heads = [weakref.ref(view) for view in heads.values()]
+        self._seen = self._glance()
+
+    def _values(self) -> list[Any]:
+        return list(chain.from_iterable(map(dict.values, self._entries)))
+
+    def _buffers(self) -> list[Any]:
+        return [head() for head in self._heads]
+
+    def _glance(self) -> list[Any]:
+        return [_edits, *((view._version, view.data_ptr()) for view in self._buffers())]
+
+    def _inspect(self) -> list[Any]:
+        views = compress(self._values(), self._is_ours)
+        return [(id(v), v.data_ptr(), v.dtype, v.shape, v.stride()) if type(v) is StateView else None for v in views]
+
+    def holds(self, state: Any) -> bool:
+        if self._dead or state is not self._state:
+            return False
+        if self._counts_edits and self._glance() == self._seen:
+            return True
+        return (
+            same_objects(list(state), self._keys)
+            and same_objects(list(state.values()), self._entries)
+            and self._inspect() == self._facts
+        )
+
+    def mark_written(self) -> None:
+        """Bumps the buffers' versions after a step, which is no edit."""
+        torch.autograd.graph.increment_version(self._buffers())
+        self._seen = self._glance()
