@@ -9,6 +9,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from mpt.kernels.gpu.passes import Hardware
+
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
@@ -25,6 +27,9 @@ class Launch(NamedTuple):
 
 class StandInDriver:
     """Claims to be an H100's driver in all but the target. A subclass may override `run` to execute launches."""
+
+    hardware: Hardware | None = None  # with this and `get_benchmarker`, a subclass is tuned for
+    free_bytes = 0
 
     def __init__(self, target: str = "sm_90") -> None:
         self.target, self.utils = target, self

@@ -97,9 +97,7 @@ class Batch:
         ledger.open(list(members), max((entry.position + 1 for entry in entries), default=0))
         self._parts = [_Part(device, [entries[i] for i in own], groups, ledger) for device, own in members.items()]
         self._members = [np.array(own, np.int64) for own in members.values()]
-        self._measured = False
-        for part in self._parts:
-            part.backend.warm_up(part.table, part.updates)
+        self._measures: bool | None = None
 
     def is_capturing(self) -> bool:
         return any(transfer.is_capturing(part.device) for part in self._parts)
@@ -110,19 +108,20 @@ class Batch:
         for part, members in zip(self._parts, self._members, strict=True):
             part.rows.host[:, column] = values[members]
 
-    def configure(self, step: StepSettings, groups: Sequence[GroupSettings], capturing: bool) -> None:
-        """Sends whatever has changed to the devices."""
+    def configure(self, step: StepSettings, groups: Sequence[GroupSettings], measures: bool, capturing: bool) -> None:
+        """Sends whatever has changed to the devices. `measures` says whether `measure` will be called."""
         for part in self._parts:
+            if measures != self._measures:
+                part.backend.warm_up(part.table, part.measures if measures else (), part.updates, capturing)
             part.live_settings = write_settings(part.settings.host, part.device, step, groups, capturing)
             part.settings.send(capturing)
             part.rows.send(capturing)
-        self._measured = False
+        self._measures = measures
 
     def measure(self) -> None:
         for part in self._parts:
             for dtype, span in part.measures:
                 part.backend.measure(part.table, dtype, span)
-        self._measured = True
 
     def decide(self, prepare: Callable[..., Any]) -> None:
         for part, totals in zip(self._parts, self._totals(), strict=True):
@@ -131,7 +130,7 @@ class Batch:
     def _totals(self) -> list[torch.Tensor]:
         """For each device, the float64 values whose sum is the global sum of squares."""
         partials = [part.table.partials for part in self._parts]
-        if not self._measured:
+        if not self._measures:
             return [own[:0] for own in partials]
         if len(partials) == 1:
             return partials

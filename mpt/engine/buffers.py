@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from mpt.engine.tensors import Layout
+from mpt.engine.tensors import Layout, has_memory, is_dense
 
 _ALIGNMENT = 64  # bytes: a CPU cache line, and a multiple of the widest GPU access
 _HUGE_PAGE = 2 << 20
@@ -39,6 +39,8 @@ def allocate(
 
 def with_own_storage(view: torch.Tensor) -> torch.Tensor:
     """The same memory, as a tensor that pickles without the rest of its buffer."""
+    if not is_dense(view) or not has_memory(view):  # its owner has put something else into it
+        return view.detach()
     start = int(view.storage_offset()) * view.itemsize
     storage = view.untyped_storage()[start : start + view.nbytes]
     return view.new_empty(0).set_(storage, 0, view.shape, view.stride())

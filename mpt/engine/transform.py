@@ -23,7 +23,7 @@ def divide_(targets: Sequence[torch.Tensor], name: Callable[[int], str], divisor
     batch = Batch(entries, 1, ledger, torch.device("cpu"))
     for column in (GRAD, WEIGHT):
         batch.point(column, [t.data_ptr() for t in dense])
-    batch.configure(StepSettings(), [GroupSettings((divisor,))], batch.is_capturing())
+    batch.configure(StepSettings(), [GroupSettings((divisor,))], False, batch.is_capturing())
     batch.decide(rules.DIVIDE.prepare)
     batch.update()
     for target, copy in zip(targets, dense, strict=True):

@@ -14,8 +14,14 @@ from mpt.kernels.layout import Span, Table, Variant
 class Backend(Protocol):
     """What `mpt.kernels.cpu` and `mpt.kernels.gpu` both offer."""
 
-    def warm_up(self, table: Table, spans: Iterable[tuple[Variant, Span]]) -> None:
-        """Does the slow work for these updates, so that a step is not interrupted half done."""
+    def warm_up(
+        self,
+        table: Table,
+        measures: Iterable[tuple[int, Span]],
+        updates: Iterable[tuple[Variant, Span]],
+        capturing: bool,
+    ) -> None:
+        """Tunes and compiles ahead, so that a step is not interrupted half done."""
 
     def measure(self, table: Table, dtype: int, span: Span) -> None:
         """Writes each chunk's sum of squared gradients to `table.partials`."""

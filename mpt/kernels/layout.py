@@ -13,6 +13,7 @@ CHUNK = 8192
 # Element types. Kernels hold 16-bit values as sign-extended integers; `formats` gives them meaning.
 FP32, BF16, FP16, INT16 = range(4)
 DTYPES = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
+SIZES = (4, 2, 2, 2)
 DTYPE_NAMES = ("fp32", "bf16", "fp16")
 
 # Where a weight's fp32 value lives: in the weight alone, in weight plus remainder, or in a full copy.
@@ -62,6 +63,17 @@ class Variant(NamedTuple):
     def name(self) -> str:
         formats = (DTYPE_NAMES[self.grad], DTYPE_NAMES[self.weight], MASTER_NAMES[self.master])
         return "_".join((self.rule.apply.__name__, *formats))
+
+    @property
+    def streams(self) -> dict[int, int]:
+        """The element type behind each address column that the kernel uses."""
+        extra = {} if self.master == PLAIN else {MASTER: INT16 if self.master == SPLIT else FP32}
+        return {GRAD: self.grad, WEIGHT: self.weight, **extra, **{MOMENT + k: FP32 for k in range(self.rule.moments)}}
+
+    @property
+    def bytes_moved(self) -> int:
+        """For each element. All but the gradient is read and written."""
+        return 2 * sum(SIZES[dtype] for dtype in self.streams.values()) - SIZES[self.grad]
 
 
 class Span(NamedTuple):

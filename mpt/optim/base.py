@@ -82,7 +82,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         measures = grad_norm is None and (settings.checks or self.max_grad_norm is not None)
 
         with binding.aimed_at(grads) as batch:
-            batch.configure(settings, groups, capturing)
+            batch.configure(settings, groups, measures, capturing)
             if measures:
                 batch.measure()
             batch.decide(plans[0].rule.prepare)
@@ -231,11 +231,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         def export(_: Any, packed: dict[str, Any]) -> None:
-            keys = (key for group in packed["param_groups"] for key in group["params"])
-            params = (param for group in self.param_groups for param in group["params"])
-            for key, param in dict(zip(keys, params, strict=True)).items():
-                if key in packed["state"]:
-                    packed["state"][key] = checkpoint.export(param, packed["state"][key], self._store)
+            packed["state"] = {key: checkpoint.export(own) for key, own in packed["state"].items()}
 
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
@@ -261,7 +257,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {p: checkpoint.export(p, own, self._store) for p, own in self.state.items()}
+        state = {p: checkpoint.export(own) for p, own in self.state.items()}
         kept = ("_max_grad_norm", "skip_nonfinite", "_ledger", "_has_norm")
         return {**super().__getstate__(), "state": state, **{name: getattr(self, name) for name in kept}}
 

@@ -8,7 +8,7 @@ import torch
 from mpt.engine import buffers
 from mpt.optim.options import Group, Member, Plan, members
 from mpt.optim.state import EXTRA_DTYPES, Need, Store, Values, check_value, extra_of
-from mpt.optim.watch import State
+from mpt.optim.watch import State, StateView
 
 # The version stands in every parameter group, the one place where distributed checkpoints keep extra keys.
 FORMAT_KEY, FORMAT = "mpt_format", 1
@@ -17,11 +17,10 @@ FORMAT_KEY, FORMAT = "mpt_format", 1
 _KEPT_OPTIONS = ("master", FORMAT_KEY, "param_names")
 
 
-def export(param: torch.Tensor, state: Values, store: Store) -> Values:
+def export(state: Values) -> Values:
     """Live like torch's, but without the flat buffers, which `pickle` would write once for every view."""
     return {
-        key: buffers.with_own_storage(value) if value is not None and value is store.own(param, key) else value
-        for key, value in state.items()
+        key: buffers.with_own_storage(value) if isinstance(value, StateView) else value for key, value in state.items()
     }
 
 

@@ -87,7 +87,7 @@ class Store:
         def fits(key: str, view: torch.Tensor | None) -> bool:
             return (
                 view is not None
-                and view is state.get(key)
+                and id(view) == id(state.get(key))
                 and (view.dtype, view.device) == (need.dtypes[key], param.device)
                 and tensors.has_layout(view, _SCALAR if key == "step" else layout)
                 and tensors.has_memory(view)

@@ -92,7 +92,7 @@ class StateView(torch.Tensor):
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.clone()
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self.detach())
 
 

@@ -44,8 +44,10 @@ def _kernel(variant: Variant) -> threads.Kernel:
     return compile_kernel(_update, variant.name, update_chunk=body)
 
 
-def warm_up(table: Table, spans: Iterable[tuple[Variant, Span]]) -> None:
-    for variant, _ in spans:
+def warm_up(
+    table: Table, measures: Iterable[tuple[int, Span]], updates: Iterable[tuple[Variant, Span]], capturing: bool
+) -> None:
+    for variant, _ in updates:
         _kernel(variant)
 
 

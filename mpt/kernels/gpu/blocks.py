@@ -9,8 +9,9 @@ import triton.language as tl
 from mpt.kernels.layout import CHUNK, FIRST_CHUNK, FP32, NUMEL, SETTINGS
 from mpt.kernels.primitives import Const, Lanes, Several
 
-# A whole tile at an aligned address, a whole tile anywhere, or a tile that may end early.
-WIDE, NARROW, RAGGED = range(3)
+# A whole tile at an aligned address; the same, marked to leave the cache first; a whole tile anywhere; or a
+# tile that may end early.
+WIDE, STREAMED, NARROW, RAGGED = range(4)
 
 # Wide accesses move this many elements of every type, not a number of bytes: all streams then share one
 # layout across threads, and nothing is shuffled through shared memory.
@@ -75,7 +76,7 @@ def pointers(address: Lanes, dtype: Const, tile: Several) -> Lanes:
         first = address.to(tl.pointer_type(tl.float32)) + tile[0]
     else:
         first = address.to(tl.pointer_type(tl.int16)) + tile[0]
-    if tile[3] == WIDE:
+    if tile[3] <= STREAMED:
         first = tl.multiple_of(first, VECTOR * (4 if dtype == FP32 else 2))
     return first + tl.arange(0, tile[2])
 
@@ -84,7 +85,7 @@ def load(address: Lanes, dtype: Const, tile: Several) -> Lanes:
     if tile[3] == RAGGED:
         stored = tl.load(pointers(address, dtype, tile), tl.arange(0, tile[2]) < tile[1], other=0)
     else:
-        stored = tl.load(pointers(address, dtype, tile))
+        stored = tl.load(pointers(address, dtype, tile), eviction_policy="evict_first" if tile[3] == STREAMED else "")
     return stored if dtype == FP32 else stored.to(tl.int32)
 
 
@@ -93,7 +94,7 @@ def store(address: Lanes, dtype: Const, tile: Several, value: Lanes) -> None:
     if tile[3] == RAGGED:
         tl.store(pointers(address, dtype, tile), stored, tl.arange(0, tile[2]) < tile[1])
     else:
-        tl.store(pointers(address, dtype, tile), stored)
+        tl.store(pointers(address, dtype, tile), stored, cache_modifier=".cs" if tile[3] == STREAMED else "")
 
 
 def load_tuple(pointer: Lanes, count: Const) -> Several:

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from mpt.kernels.decisions import gradient_coefs, is_at_fault, judge, tally
 from mpt.kernels.gpu.blocks import load_settings, load_tuple
-from mpt.kernels.gpu.jit import Kernel, compile_kernel, launch
+from mpt.kernels.gpu.jit import Kernel
 from mpt.kernels.layout import (
     ABSENT,
     ACTIVE,
@@ -106,11 +106,11 @@ def _decide(
 
 @functools.cache
 def _kernel(prepare: Callable[..., Any]) -> Kernel:
-    return compile_kernel(_decide, prepare.__name__.replace("prepare", "decide"), prepare_rule=prepare)
+    return Kernel(_decide, prepare.__name__.replace("prepare", "decide"), prepare_rule=prepare)
 
 
 def decide(table: Table, prepare: Callable[..., Any], totals: torch.Tensor) -> None:
     t = table
     tensors = (t.rows, t.owners, t.settings, t.partials, t.coefs, t.status, t.norm, totals)
     counts = (tensor.shape[0] for tensor in (t.rows, t.owners, totals))
-    launch(_kernel(prepare), 1, *tensors, *counts, num_warps=WARPS)
+    _kernel(prepare).launch(1, *tensors, *counts, warps=WARPS)

@@ -1,5 +1,6 @@
 """Compiles a kernel with Triton, once for each variant, and launches it."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,6 @@ import triton.language as tl
 from mpt.kernels import primitives
 from mpt.kernels.gpu import blocks
 
-Kernel = Any
-
 INTERPRETED = triton.knobs.runtime.interpret
 
 _NAMES = {
@@ -23,21 +22,40 @@ _NAMES = {
 }
 
 # Contraction would change the bits; the overflow checks of TRITON_DEBUG would trip on bit tricks.
-_OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False}
+OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False}
 
 
-def compile_kernel(function: Callable[..., None], name: str, **constants: Any) -> Kernel:
-    """A kernel that profilers show as `mpt_<name>`. Its `int` arguments never cause another compilation."""
-    # The interpreter runs helpers as plain Python, and would patch the whole language on each call of a jit one.
-    helper = (lambda plain: plain) if INTERPRETED else triton.jit
-    bound = primitives.Binder({**_NAMES, **constants}, helper, tl.constexpr)(function)
-    changing = [argument for argument, kind in function.__annotations__.items() if kind is int]
-    return triton.jit(bound, repr=lambda _: f"mpt_{name}", do_not_specialize=changing)
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current device, in its current stream, wherever the tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def launch(kernel: Kernel, programs: int, *arguments: Any, **options: Any) -> None:
-    """Launches on the device of the first argument, in that device's current stream."""
-    device = arguments[0].device
-    # The interpreter computes with NumPy, which would warn of every overflow.
-    with torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore"):
-        kernel[(programs,)](*arguments, **options, **_OPTIONS)
+class Kernel:
+    """Profilers show it as `mpt_<name>`. Its arguments are tensors, then int32s, then compile-time constants."""
+
+    def __init__(self, function: Callable[..., None], name: str, **constants: Any) -> None:
+        # The interpreter runs helpers as plain Python, and would patch the whole language on each call of a jit one.
+        helper = (lambda plain: plain) if INTERPRETED else triton.jit
+        bound = primitives.Binder({**_NAMES, **constants}, helper, tl.constexpr)(function)
+        kinds = {argument: kind for argument, kind in function.__annotations__.items() if argument != "return"}
+        # Nothing is specialised on a value or an address, so one compilation serves every call.
+        changing = [argument for argument, kind in kinds.items() if kind is not tl.constexpr]
+        self.name, self._first_constant = name, len(changing)
+        self.jit = triton.jit(bound, repr=lambda _: f"mpt_{name}", do_not_specialize=changing)
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def compiled(self, arguments: tuple[Any, ...], warps: int) -> Any:
+        """The binary for the current device. Calling it directly saves most of the host time of a launch."""
+        key = (triton.runtime.driver.active.get_current_device(), warps, *arguments[self._first_constant :])
+        if key not in self._compiled:
+            self._compiled[key] = self.jit.warmup(*arguments, grid=(1,), num_warps=warps, num_stages=1, **OPTIONS)
+        return self._compiled[key]
+
+    def launch(self, programs: int, *arguments: Any, warps: int) -> None:
+        """Launches on the device of the first argument."""
+        with on_device(arguments[0].device):
+            if INTERPRETED:
+                with np.errstate(all="ignore"):  # it computes with NumPy, which would warn of every overflow
+                    self.jit[(programs,)](*arguments, **OPTIONS)
+            else:
+                self.compiled(arguments, warps)[programs, 1, 1](*arguments)

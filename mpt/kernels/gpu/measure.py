@@ -1,13 +1,16 @@
 """The measuring pass in Triton."""
 
 import functools
+from operator import attrgetter
 
 import triton.language as tl
 
 from mpt.kernels.formats import widen
-from mpt.kernels.gpu.blocks import NARROW, RAGGED, WIDE, extent, load, misalignment
-from mpt.kernels.gpu.jit import Kernel, compile_kernel, launch
-from mpt.kernels.layout import ABSENT, CHUNK, COLUMNS, DTYPE_NAMES, GRAD, Span, Table
+from mpt.kernels.gpu import tuning
+from mpt.kernels.gpu.blocks import NARROW, RAGGED, STREAMED, WIDE, extent, load, misalignment
+from mpt.kernels.gpu.jit import Kernel
+from mpt.kernels.gpu.passes import Pass, Setting
+from mpt.kernels.layout import ABSENT, CHUNK, COLUMNS, DTYPE_NAMES, GRAD, SIZES, Span, Table
 from mpt.kernels.primitives import INF, PER_VARIANT, Const, Lanes, Several
 
 DTYPE = PER_VARIANT
@@ -19,6 +22,16 @@ SUMS = 1 << LEVELS
 # Squares are taken in fp32, since float64 is slow on most GPUs. If a chunk's sum overflows, or is so small
 # that underflow could show, it is taken again with every element scaled by a power of two.
 SMALLEST_SUM, SCALE_UP, SCALE_DOWN = 2.0**-100, 2.0**100, 2.0**-80
+
+# The block is not a choice here: it is part of the tree.
+CANDIDATES = (
+    Setting(SUMS, 4, False),
+    Setting(SUMS, 4, False, 8),
+    Setting(SUMS, 4, True),
+    Setting(SUMS, 4, True, 8),
+    Setting(SUMS, 8, False),
+    Setting(SUMS, 2, False),
+)
 
 
 def pairwise_sum(sums: Lanes) -> Lanes:
@@ -51,13 +64,13 @@ def sum_of_squares(address: Lanes, start: Lanes, count: Lanes, factor: Lanes, ac
     return total, spoilt
 
 
-def sum_chunk(address: Lanes, start: Lanes, count: Lanes) -> Lanes:
+def sum_chunk(address: Lanes, start: Lanes, count: Lanes, aligned: Const) -> Lanes:
     if count < CHUNK:
         total, spoilt = sum_of_squares(address, start, count, 1.0, RAGGED)
     elif misalignment(address, DTYPE) != 0:
         total, spoilt = sum_of_squares(address, start, count, 1.0, NARROW)
     else:
-        total, spoilt = sum_of_squares(address, start, count, 1.0, WIDE)
+        total, spoilt = sum_of_squares(address, start, count, 1.0, aligned)
     exact = total.to(tl.float64)
     if spoilt:
         factor = tl.where(total == INF, SCALE_DOWN, SCALE_UP)
@@ -66,7 +79,16 @@ def sum_chunk(address: Lanes, start: Lanes, count: Lanes) -> Lanes:
     return exact
 
 
-def _measure(rows: Lanes, owners: Lanes, partials: Lanes, first: int, end: int) -> None:
+def _measure(
+    rows: Lanes,
+    owners: Lanes,
+    partials: Lanes,
+    first: int,
+    end: int,
+    programs: int,
+    BLOCK: tl.constexpr,
+    STREAMS: tl.constexpr,
+) -> None:
     chunk = first + tl.program_id(0)
     while chunk < end:
         row = rows + tl.load(owners + chunk) * COLUMNS
@@ -74,15 +96,16 @@ def _measure(rows: Lanes, owners: Lanes, partials: Lanes, first: int, end: int) 
         start, count = extent(row, chunk)
         total = tl.zeros((), tl.float64)
         if address != ABSENT:
-            total = sum_chunk(address, start, count)
+            total = sum_chunk(address, start, count, STREAMED if STREAMS else WIDE)
         tl.store(partials + chunk, total)
-        chunk += tl.num_programs(0)
+        chunk += programs
 
 
 @functools.cache
-def _kernel(dtype: int) -> Kernel:
-    return compile_kernel(_measure, f"measure_{DTYPE_NAMES[dtype]}", DTYPE=dtype)
+def measure_pass(dtype: int) -> Pass:
+    kernel = Kernel(_measure, f"measure_{DTYPE_NAMES[dtype]}", DTYPE=dtype)
+    return Pass(kernel, attrgetter("rows", "owners", "partials"), CANDIDATES, ((GRAD, dtype),), SIZES[dtype])
 
 
 def measure(table: Table, dtype: int, span: Span) -> None:
-    launch(_kernel(dtype), span.end - span.first, table.rows, table.owners, table.partials, span.first, span.end)
+    tuning.launch(measure_pass(dtype), table, span)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from mpt.kernels.decisions import SCALER_COUNTERS, SCALER_SETTINGS, next_scale
 from mpt.kernels.gpu.blocks import load_tuple
-from mpt.kernels.gpu.jit import Kernel, compile_kernel, launch
+from mpt.kernels.gpu.jit import Kernel
 from mpt.kernels.primitives import Lanes
 
 
@@ -25,8 +25,8 @@ def _update_scale(scale: Lanes, overflow: Lanes, counters: Lanes, settings: Lane
 
 @functools.cache
 def _kernel() -> Kernel:
-    return compile_kernel(_update_scale, "update_scale")
+    return Kernel(_update_scale, "update_scale")
 
 
 def update_scale(scale: torch.Tensor, overflow: torch.Tensor, counters: torch.Tensor, settings: torch.Tensor) -> None:
-    launch(_kernel(), 1, scale, overflow, counters, settings, num_warps=1)
+    _kernel().launch(1, scale, overflow, counters, settings, warps=1)

@@ -1,17 +1,30 @@
 """The updating pass in Triton."""
 
 import functools
-from collections.abc import Iterable
+from operator import attrgetter
 
 import triton.language as tl
 
-from mpt.kernels.gpu.blocks import NARROW, RAGGED, WIDE, extent, load_tuple, misalignment
-from mpt.kernels.gpu.jit import Kernel, compile_kernel, launch
+from mpt.kernels.gpu import tuning
+from mpt.kernels.gpu.blocks import NARROW, RAGGED, STREAMED, WIDE, extent, load_tuple, misalignment
+from mpt.kernels.gpu.jit import Kernel
+from mpt.kernels.gpu.passes import Pass, Setting
 from mpt.kernels.layout import ACTIVE, COEFS, COLUMNS, GRAD, NONFINITE, WEIGHT, Span, Table, Variant
 from mpt.kernels.primitives import PER_VARIANT, Const, Lanes, Several
 from mpt.kernels.tile import constants, update_tile
 
 GRAD_DTYPE = WEIGHT_DTYPE = REPORTS = PER_VARIANT
+
+CANDIDATES = (
+    Setting(1024, 4, False),
+    Setting(1024, 4, False, 6),
+    Setting(1024, 4, True),
+    Setting(1024, 4, True, 6),
+    Setting(2048, 8, False),
+    Setting(2048, 8, False, 3),
+    Setting(512, 4, False),
+    Setting(512, 4, False, 12),
+)
 
 
 def sweep(work: Several, done: Lanes, end: Lanes, lanes: Const, access: Const, grad_access: Const) -> Lanes:
@@ -28,8 +41,17 @@ def sweep(work: Several, done: Lanes, end: Lanes, lanes: Const, access: Const, g
 
 
 def _update(
-    rows: Lanes, owners: Lanes, all_coefs: Lanes, status: Lanes, first: int, end: int, BLOCK: tl.constexpr
+    rows: Lanes,
+    owners: Lanes,
+    all_coefs: Lanes,
+    status: Lanes,
+    first: int,
+    end: int,
+    programs: int,
+    BLOCK: tl.constexpr,
+    STREAMS: tl.constexpr,
 ) -> None:
+    aligned: tl.constexpr = STREAMED if STREAMS else WIDE
     chunk = first + tl.program_id(0)
     while chunk < end:
         index = tl.load(owners + chunk)
@@ -42,23 +64,19 @@ def _update(
             # and FSDP2, and that must not narrow the other streams.
             if misalignment(row[WEIGHT], WEIGHT_DTYPE) == 0:
                 if misalignment(row[GRAD], GRAD_DTYPE) == 0:
-                    done = sweep(work, done, count & -BLOCK, BLOCK, WIDE, WIDE)
+                    done = sweep(work, done, count & -BLOCK, BLOCK, aligned, aligned)
                 else:
-                    done = sweep(work, done, count & -BLOCK, BLOCK, WIDE, NARROW)
+                    done = sweep(work, done, count & -BLOCK, BLOCK, aligned, NARROW)
             sweep(work, done, count, BLOCK // 2, RAGGED, RAGGED)
-        chunk += tl.num_programs(0)
+        chunk += programs
 
 
 @functools.cache
-def _kernel(variant: Variant) -> Kernel:
-    return compile_kernel(_update, f"update_{variant.name}", **constants(variant))
-
-
-def warm_up(table: Table, spans: Iterable[tuple[Variant, Span]]) -> None:
-    for variant, _ in spans:
-        _kernel(variant)
+def update_pass(variant: Variant) -> Pass:
+    kernel = Kernel(_update, f"update_{variant.name}", **constants(variant))
+    tensors = attrgetter("rows", "owners", "coefs", "status")
+    return Pass(kernel, tensors, CANDIDATES, tuple(variant.streams.items()), variant.bytes_moved)
 
 
 def update(table: Table, variant: Variant, span: Span) -> None:
-    tensors = (table.rows, table.owners, table.coefs, table.status)
-    launch(_kernel(variant), span.end - span.first, *tensors, span.first, span.end, BLOCK=1024)
+    tuning.launch(update_pass(variant), table, span)
