@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from mpt.kernels import backends
+from mpt.optim import options, state
 from mpt.optim.base import FusedOptimizer
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -86,14 +87,21 @@ def cast_model(
 
     if destination is not None:
         model.to(destination)
-    for parameter, cast in casts.items():
-        _cast_parameter(parameter, cast)
+    before = [] if optimizer is None else [(p, p.data, p.grad) for p in casts]
+    try:
+        for parameter, cast in casts.items():
+            _cast_parameter(parameter, cast)
+        if optimizer is not None:
+            optimizer._set_masters([(parameter, value.to(parameter.device)) for parameter, value in masters])
+    except BaseException:  # out of memory for the state, say: the rounded weights must not be all that is left
+        for parameter, data, grad in before:
+            parameter.grad, parameter.data = None, data
+            parameter.grad = None if grad is None else grad.to(parameter.grad_dtype or data.dtype)
+        raise
     _cast_buffers(model, kept, dtype if buffers else None)
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()  # cuDNN wants an RNN's weights in one allocation again.
-    if optimizer is not None:
-        optimizer._set_masters([(parameter, value.to(parameter.device)) for parameter, value in masters])
     return model
 
 
@@ -214,7 +222,10 @@ def _masters(
                 f"parameter {casts[p].name!r} would be fp16 in a group with master='split', which needs "
                 "bf16; use master='auto', or cast to torch.bfloat16"
             )
-    return [(p, optimizer.master_weights(p) if p.itemsize == 2 else p.detach().float()) for p in trainable]
+    optimizer._read(optimizer.param_groups)
+    wanted = set(trainable)
+    members = (member for member in options.members(optimizer.param_groups) if member.param in wanted)
+    return [(member.param, state.recover_master(member, optimizer.state.get(member.param, {}))) for member in members]
 
 
 def _cast_parameter(p: Tensor, cast: _Cast) -> None:

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 
 import mpt
-from mpt import info
+from mpt import info, tune
+from mpt.audit import command as audit
 from mpt.bench import command as bench
 from mpt.bench.errors import CheckFailed, UsageError
 
@@ -25,6 +26,14 @@ def _parser() -> argparse.ArgumentParser:
     bench_parser = commands.add_parser("bench", help="time mpt beside the stock PyTorch recipe")
     bench.add_arguments(bench_parser)
     bench_parser.set_defaults(run=bench.run)
+
+    audit_parser = commands.add_parser("audit", help="read the GPU kernels' machine code, without a GPU")
+    audit.add_arguments(audit_parser)
+    audit_parser.set_defaults(run=audit.run)
+
+    tune_parser = commands.add_parser("tune", help="fill the GPU autotuning cache ahead of time")
+    tune.add_arguments(tune_parser)
+    tune_parser.set_defaults(run=tune.run)
     return parser
 
 

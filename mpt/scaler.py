@@ -72,6 +72,7 @@ class LossScaler(torch.amp.GradScaler):
         first = next(members(optimizer.param_groups), None)
         return self._on(first.param.device if first else torch.device("cpu"))
 
+    @torch._disable_dynamo
     def scale(self, outputs: Any) -> Any:
         """Multiplies a loss, or each in a list, tuple or other iterable of them, by the scale."""
         if not self._enabled:
@@ -84,6 +85,7 @@ class LossScaler(torch.amp.GradScaler):
         scaled = map(self.scale, outputs)
         return list(scaled) if isinstance(outputs, list) else tuple(scaled) if isinstance(outputs, tuple) else scaled
 
+    @torch._disable_dynamo
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Divides the optimizer's gradients by the scale, in place, for code that must see them unscaled."""
         if not self._enabled:
@@ -94,6 +96,7 @@ class LossScaler(torch.amp.GradScaler):
             raise RuntimeError("unscale_() has already been called on this optimizer since the last update()")
         self._overflows[id(optimizer)] = _unscale_(optimizer, self._beside(optimizer).value)
 
+    @torch._disable_dynamo
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Steps the optimizer on unscaled gradients, unless they overflowed."""
         if not self._enabled:
@@ -122,6 +125,7 @@ class LossScaler(torch.amp.GradScaler):
         self._overflows[id(optimizer)] = optimizer.step_skipped
         return result
 
+    @torch._disable_dynamo
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         """Moves the scale, or sets it to `new_scale`. Call it once an iteration, after every `step`."""
         if not self._enabled:

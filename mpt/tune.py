@@ -1,14 +1,13 @@
 """`mpt tune`: fills the autotuning cache ahead of time."""
 
 import argparse
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import mpt
-from mpt.bench.errors import UsageError
+from mpt.bench.errors import CheckFailed, UsageError
 from mpt.bench.workloads import DTYPES
 from mpt.kernels import backends
 
@@ -50,8 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
                 for search in searches[shown:]:
                     _show(search)
     if not all(search.saved for search in searches):
-        print("Some results were not saved: free some GPU memory, or make XDG_CACHE_HOME writable.", file=sys.stderr)
-        raise SystemExit(1)
+        raise CheckFailed("some results were not saved; free some GPU memory, or make XDG_CACHE_HOME writable")
 
 
 def _show(search: Any) -> None:

@@ -134,8 +134,8 @@ class Batch:
             return [own[:0] for own in partials]
         if len(partials) == 1:
             return partials
-        sums = [own.sum() for own in partials]
-        return [torch.stack([total.to(part.device) for total in sums]) for part in self._parts]
+        total = torch.stack([own.sum().to(partials[0].device) for own in partials]).sum(0, keepdim=True)
+        return [total.to(part.device) for part in self._parts]
 
     def update(self) -> None:
         for part in self._parts:

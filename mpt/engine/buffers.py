@@ -38,7 +38,8 @@ def allocate(
 
 
 def with_own_storage(view: torch.Tensor) -> torch.Tensor:
-    """The same memory, as a tensor that pickles without the rest of its buffer."""
+    """The same memory, as a tensor that pickles without the rest of its buffer. Do not keep it: it would not
+    notice if the buffer were resized or moved to shared memory."""
     if not is_dense(view) or not has_memory(view):  # its owner has put something else into it
         return view.detach()
     start = int(view.storage_offset()) * view.itemsize

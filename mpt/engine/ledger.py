@@ -30,7 +30,11 @@ class Ledger:
         old = _merge(list(self.status.values())) if self.status else None
         size = max(BLAME + entries, 0 if old is None else len(old))
         self.status = {device: torch.zeros(size, dtype=torch.int64, device=device) for device in devices}
-        self.norm = {device: torch.empty((), dtype=torch.float32, device=device) for device in devices}
+        norm = self._first(self.norm) if self.norm else None
+        self.norm = {
+            device: torch.zeros((), dtype=torch.float32, device=device) if norm is None else norm.to(device, copy=True)
+            for device in devices
+        }
         if old is not None:
             for status in self.status.values():
                 status[: len(old)] = old
@@ -73,7 +77,7 @@ class Ledger:
                 self._arriving = []
                 return arrived
         elif self._polls % _POLL_INTERVAL == 0:
-            self._arriving = [transfer.fetch(s) if s.is_cuda else s.clone for s in self.status.values()]
+            self._arriving = [transfer.fetch(s) if s.is_cuda else s.clone().detach for s in self.status.values()]
         return None
 
 

@@ -127,7 +127,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 "step() cannot bind its buffers while a CUDA graph is captured; "
                 "run one eager step first, with the same parameters and gradient dtypes"
             )
-        self._binding = None
+        self._binding = binding = None  # frees its tables first
         self._binding = binding = Binding(self.param_groups, plans, self.state, self._store, self._ledger)
         return binding, binding.gradients() or []
 
@@ -229,13 +229,6 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._read([{**self.defaults, **param_group}])
         super().add_param_group(param_group)
 
-    def state_dict(self) -> dict[str, Any]:
-        def export(_: Any, packed: dict[str, Any]) -> None:
-            packed["state"] = {key: checkpoint.export(own) for key, own in packed["state"].items()}
-
-        with self.register_state_dict_post_hook(export, prepend=True):
-            return super().state_dict()
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a checkpoint of this optimizer or of its torch namesake, or raises and changes nothing."""
         loaded = []
@@ -257,7 +250,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {p: checkpoint.export(own) for p, own in self.state.items()}
+        state = dict(self.state)
         kept = ("_max_grad_norm", "skip_nonfinite", "_ledger", "_has_norm")
         return {**super().__getstate__(), "state": state, **{name: getattr(self, name) for name in kept}}
 

@@ -7,6 +7,7 @@ at tensors one by one in Python runs only after one of them has failed.
 import contextlib
 from collections.abc import Iterator
 from itertools import chain, compress
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,11 @@ from mpt.engine.ledger import Ledger
 from mpt.kernels.layout import ABSENT, DTYPES, GRAD, MASTER, MAX_MOMENTS, MOMENT, STEP, WEIGHT, Variant
 from mpt.optim.options import Group, Member, Plan, members
 from mpt.optim.state import Store, extra_of, need_of
-from mpt.optim.watch import Watch, same_objects
+from mpt.optim.watch import Watch
 
 _address = torch.Tensor.data_ptr
+# A tensor whose storage was freed has its offset for an address. Hardly any real memory lies this low.
+_LOW_ADDRESS = 1 << 40
 
 
 def _listed(groups: list[Group]) -> list[torch.Tensor]:
@@ -95,7 +98,7 @@ class Binding:
         return (
             plans == self._plans
             and [len(group["params"]) for group in groups] == self._sizes
-            and same_objects(_listed(groups), self._listed)
+            and all(map(is_, _listed(groups), self._listed))
             and self._param_guard.holds(self._params)
             and list(map(_address, self._params)) == self._weights
             and self._state.holds(state)
@@ -123,11 +126,12 @@ class Binding:
     def aimed_at(self, grads: list[torch.Tensor]) -> Iterator[Batch]:
         """The batch, pointing at these gradients. Layouts that kernels cannot walk go through copies."""
         for k in self._restrided:
+            _check_gradient(self._members[self._rows[k]], grads[k])
             grads[k] = tensors.copy_as(grads[k], self._layouts[self._rows[k]])
         if (addresses := list(map(_address, grads))) != self._addresses:
             column = np.full(len(self._params), ABSENT, np.int64)
             column[self._rows] = addresses
-            for k in np.flatnonzero(column[self._rows] == 0).tolist():  # empty, or else freed
+            for k in np.flatnonzero(column[self._rows] < _LOW_ADDRESS).tolist():
                 _check_gradient(self._members[self._rows[k]], grads[k])
             self.batch.point(GRAD, column)
             self._addresses = addresses

@@ -5,23 +5,15 @@ from typing import Any
 
 import torch
 
-from mpt.engine import buffers
 from mpt.optim.options import Group, Member, Plan, members
 from mpt.optim.state import EXTRA_DTYPES, Need, Store, Values, check_value, extra_of
-from mpt.optim.watch import State, StateView
+from mpt.optim.watch import State
 
 # The version stands in every parameter group, the one place where distributed checkpoints keep extra keys.
 FORMAT_KEY, FORMAT = "mpt_format", 1
 
 # How state is stored is the choice of the optimizer that loads, not of the one that saved.
 _KEPT_OPTIONS = ("master", FORMAT_KEY, "param_names")
-
-
-def export(state: Values) -> Values:
-    """Live like torch's, but without the flat buffers, which `pickle` would write once for every view."""
-    return {
-        key: buffers.with_own_storage(value) if isinstance(value, StateView) else value for key, value in state.items()
-    }
 
 
 def merge_groups(own: list[Group], checkpoint: dict[str, Any], required: tuple[str, ...]) -> list[Group]:

@@ -52,6 +52,18 @@ def read_master(member: Member, state: Values) -> torch.Tensor:
     return eager.read_master(weight, extra)
 
 
+def recover_master(member: Member, state: Values) -> torch.Tensor:
+    """The best fp32 value there is. A 16-bit run's checkpoints may have been loaded into an fp32 model."""
+    param = member.param.detach()
+    if param.itemsize == 2:
+        return read_master(member, state)
+    for dtype in (torch.bfloat16, torch.float16) if state.keys() & EXTRA_DTYPES.keys() else ():
+        weight = param.to(dtype)
+        if extra_of(weight, state) is not None and torch.equal(weight.to(param.dtype), param):
+            return read_master(member._replace(param=weight), state)
+    return param.float()
+
+
 def check_value(member: Member, key: str, value: Any) -> None:
     """Raises unless `value` can be copied into a parameter's state."""
     if key == "step" and isinstance(value, int | float):
@@ -137,8 +149,11 @@ class Store:
             if was is not None and now is not None and was.dtype != now.dtype:
                 # The formats round ties differently, so the weight is written too.
                 eager.write_master(read_master(need.member, before), param.detach(), now)
-            if "momentum_buffer" in after and before.get("momentum_buffer") is None:
-                after["step"].zero_()  # SGD knows a new buffer by a count of zero
+            if "momentum_buffer" in after:  # SGD knows a new buffer by a count of zero
+                if before.get("momentum_buffer") is None:
+                    after["step"].zero_()
+                elif before.get("step") is None:
+                    after["step"].fill_(1)
             entry = state.setdefault(param, ParamState())
             entry.clear()
             entry.update(after)

@@ -5,13 +5,12 @@ tensors count the calls that could change it, and addresses are compared only af
 """
 
 import weakref
-from collections import defaultdict
-from collections.abc import Sequence
-from itertools import chain, compress
-from operator import is_
+from collections import OrderedDict, defaultdict
 from typing import Any, TypeVar
 
 import torch
+
+from mpt.engine.buffers import with_own_storage
 
 DictType = TypeVar("DictType", bound=type)
 
@@ -21,10 +20,6 @@ _edits = 0  # of any optimizer's state
 def _note_edit() -> None:
     global _edits
     _edits += 1
-
-
-def same_objects(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return len(a) == len(b) and all(map(is_, a, b))
 
 
 def _counting_edits(cls: DictType) -> DictType:
@@ -43,7 +38,7 @@ def _counting_edits(cls: DictType) -> DictType:
 @_counting_edits
 class ParamState(dict[str, Any]):
     def __reduce__(self) -> Any:
-        return dict, (dict(self),)
+        return OrderedDict, (), None, None, iter(self.items())  # `torch.load` admits this class by default
 
 
 class _Unborn(ParamState):
@@ -87,7 +82,8 @@ class StateView(torch.Tensor):
         super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
+        # Without the rest of its buffer, which `pickle` would write once for every view.
+        return with_own_storage(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.clone()
@@ -100,11 +96,8 @@ class Watch:
     """Keeps none of the memory alive."""
 
     def __init__(self, state: Any, views: list[torch.Tensor]) -> None:
-        self._state, self._keys, self._entries = state, list(state), list(state.values())
-        self._counts_edits = isinstance(state, State) and all(isinstance(e, ParamState) for e in self._entries)
-        ours = set(map(id, views))
-        self._is_ours = [id(value) in ours for value in self._values()]
-        self._facts = self._inspect()
+        self._ours, self._state_id = set(map(id, views)), id(state)
+        self._facts = self._inspect(state)
         # While none of them has died, no other tensor can have taken one's id or address.
         self._dead: list[Any] = []
         self._references = [weakref.ref(view, self._dead.append) for view in views]
@@ -113,29 +106,25 @@ class Watch:
         self._heads = [weakref.ref(view) for view in heads.values()]
         self._seen = self._glance()
 
-    def _values(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, self._entries)))
-
     def _buffers(self) -> list[Any]:
         return [head() for head in self._heads]
 
     def _glance(self) -> list[Any]:
         return [_edits, *((view._version, view.data_ptr()) for view in self._buffers())]
 
-    def _inspect(self) -> list[Any]:
-        views = compress(self._values(), self._is_ours)
-        return [(id(v), v.data_ptr(), v.dtype, v.shape, v.stride()) if type(v) is StateView else None for v in views]
+    def _inspect(self, state: Any) -> list[Any]:
+        self._counts_edits = isinstance(state, State) and all(isinstance(own, ParamState) for own in state.values())
+        return [
+            (id(param), key, id(view), view.data_ptr(), view.dtype, view.shape, view.stride())
+            for param, own in state.items()
+            for key, view in own.items()
+            if id(view) in self._ours
+        ]
 
     def holds(self, state: Any) -> bool:
-        if self._dead or state is not self._state:
+        if self._dead or id(state) != self._state_id:
             return False
-        if self._counts_edits and self._glance() == self._seen:
-            return True
-        return (
-            same_objects(list(state), self._keys)
-            and same_objects(list(state.values()), self._entries)
-            and self._inspect() == self._facts
-        )
+        return (self._counts_edits and self._glance() == self._seen) or self._inspect(state) == self._facts
 
     def mark_written(self) -> None:
         """Bumps the buffers' versions after a step, which is no edit."""

@@ -50,19 +50,20 @@ def _time(job: Pass, chunks: int, device: torch.device, deadline: float) -> dict
     for setting in job.candidates:
         tuned = {"programs": job.arguments(table, span, setting)[0], "BLOCK": setting.block, "STREAMS": setting.streams}
         configs[setting] = triton.Config(tuned, num_warps=setting.warps, num_stages=1)
-    late = []
+    milliseconds = []  # in the order of the candidates; the tuner's own record merges those that coincide
 
     def bench(call: Any, quantiles: Any) -> Any:
         if time.monotonic() > deadline:  # compiling is most of the cost, and happens inside `call`
-            late.append(call)
             return [math.inf] * len(quantiles)
         benchmarker = triton.runtime.driver.active.get_benchmarker()
-        return benchmarker(call, warmup=_WARM_UP_MS, rep=_TIMING_MS, quantiles=quantiles)
+        milliseconds.append(math.inf)  # stays so if the candidate cannot run on this GPU
+        times = benchmarker(call, warmup=_WARM_UP_MS, rep=_TIMING_MS, quantiles=quantiles)
+        milliseconds[-1] = times[0]  # the median
+        return times
 
     tuner = triton.autotune(list(configs.values()), key=[], do_bench=bench)(job.kernel.jit)
     tuner[lambda arguments: (arguments["programs"],)](*job.tensors(table), 0, chunks, **OPTIONS)
-    timed = list(configs.items())[: len(configs) - len(late)]
-    return {s: job.bytes_moved * span.elements / (tuner.configs_timings[c][0] * 1e6) for s, c in timed}
+    return {s: job.bytes_moved * span.elements / (ms * 1e6) for s, ms in zip(configs, milliseconds, strict=False)}
 
 
 def run(job: Pass, gpu: Hardware, wanted_bytes: int, device: torch.device, deadline: float) -> dict[Setting, float]:
