@@ -8,9 +8,12 @@ import os
 import pytest
 import torch
 
+from tests.emulator import tensors
+
 ENVIRONMENTS = {
     "cpu": {},
     "interpreter": {"MPT_BACKEND": "triton", "TRITON_INTERPRET": "1"},
+    "emulator": {"MPT_AUTOTUNE": "0"},
     "cuda": {},
 }
 
@@ -29,12 +32,17 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test that takes `device` runs on every back end, any other with "cpu"; a `backends` mark overrides."""
+    """A test that takes `device` runs on every back end, any other with "cpu".
+
+    One that takes `emulator` runs only there. A `backends` mark overrides both.
+    """
     backend = config.getoption("backend")
 
     def runs_here(item):
         if mark := item.get_closest_marker("backends"):
             return backend in mark.args
+        if "emulator" in item.fixturenames:
+            return backend == "emulator"
         return backend == "cpu" or "device" in item.fixturenames
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
@@ -49,6 +57,22 @@ def backend(request):
 @pytest.fixture(scope="session")
 def device(backend):
     return torch.device("cuda", 0) if backend == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    """The driver that runs this session's launches."""
+    from tests.emulator.driver import emulating  # imports Triton, which must first see the environment
+
+    with emulating() as driver:
+        yield driver
+
+
+@pytest.fixture(autouse=True)
+def emulated(request, backend):
+    if backend == "emulator":
+        request.getfixturevalue("emulator")
+        tensors.freeze()
 
 
 @pytest.fixture(autouse=True)
