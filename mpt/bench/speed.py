@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -30,15 +30,25 @@ def measure(problem: Problem, case_names: Sequence[str], repeats: int) -> list[R
             trials[case, recipe.name] = cases.trial(case, recipe, gradients)
             bytes_moved[recipe.name] = recipe.bytes_moved[problem.dtype_name] * problem.workload.parameters
     if problem.workload.parameters >= BANDWIDTH_MIN_PARAMETERS:
-        buffer = _bandwidth_buffer(problem.device)
-        trials[BANDWIDTH, "multiply"] = timing.Trial(lambda: None, lambda: buffer.mul_(-1.0))
-        bytes_moved["multiply"] = 2 * buffer.nbytes
+        name, stream = _bandwidth_reference(problem.device)
+        trials[BANDWIDTH, name] = timing.Trial(lambda: None, stream)
+        bytes_moved[name] = 2 * BANDWIDTH_BUFFER_BYTES
 
     label = f"{problem.workload.name} {problem.dtype_name}"
     return [
         Result.of(problem, case, name, "seconds", samples, bytes_moved[name])
         for (case, name), samples in timing.interleave(trials, problem.device, repeats, label).items()
     ]
+
+
+def _bandwidth_reference(device: torch.device) -> tuple[str, Callable[[], object]]:
+    """The name of an operation that reads and writes one buffer's worth, and the operation."""
+    buffer = _bandwidth_buffer(device)
+    if device.type == "cuda":
+        target = torch.empty_like(buffer)
+        return "copy", lambda: target.copy_(buffer)
+    # A CPU may read the lines that a copy overwrites, which would move bytes that are not counted.
+    return "multiply", lambda: buffer.mul_(-1.0)
 
 
 def _bandwidth_buffer(device: torch.device) -> torch.Tensor:

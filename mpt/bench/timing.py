@@ -14,6 +14,8 @@ from tqdm import tqdm
 Key = TypeVar("Key")
 
 _WARM_UP_ROUNDS = 2
+# About 20 ms of a GPU's clock: several times what the host needs to queue a step of some hundred tensors.
+_HEAD_START_CYCLES = 2**25
 
 
 @dataclass(frozen=True)
@@ -29,18 +31,24 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def seconds(run: Callable[[], object], device: torch.device) -> float:
-    """The time of one call. A GPU starts idle, so the host's time up to the first launch counts too."""
+def seconds(run: Callable[[], object], device: torch.device, *, ahead: bool = False) -> float:
+    """The time of one call. A GPU starts idle, so the host's time up to the first launch counts too.
+
+    With `ahead`, the GPU is still busy while the call is queued, as in a training loop. Then the host's time
+    counts only beyond that head start, or after the call has waited for the device.
+    """
     if device.type != "cuda":
         began = time.perf_counter()
         run()
         return time.perf_counter() - began
-    stream = torch.cuda.current_stream(device)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    synchronize(device)
-    start.record(stream)
-    run()
-    end.record(stream)
+    with torch.cuda.device(device):
+        synchronize(device)
+        if ahead:
+            torch.cuda._sleep(_HEAD_START_CYCLES)
+        start.record()
+        run()
+        end.record()
     end.synchronize()
     return start.elapsed_time(end) / 1e3
 
@@ -57,7 +65,7 @@ def interleave(trials: Mapping[Key, Trial], device: torch.device, repeats: int, 
             first = index % len(keys)
             for key in keys[first:] + keys[:first]:
                 trials[key].prepare()
-                elapsed = seconds(trials[key].run, device)
+                elapsed = seconds(trials[key].run, device, ahead=True)
                 if index >= 0:
                     samples[key].append(elapsed)
     finally:

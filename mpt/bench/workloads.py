@@ -42,7 +42,10 @@ def _gpt2(name: str, layers: int, width: int) -> Workload:
     return Workload(name, ((50257, width), (1024, width), *block * layers, *norm))
 
 
-MODELS = {workload.name: workload for workload in [_gpt2("gpt2-small", layers=12, width=768)]}
+MODELS = {
+    workload.name: workload
+    for workload in [_gpt2("gpt2-small", layers=12, width=768), _gpt2("gpt2-medium", layers=24, width=1024)]
+}
 
 
 def find(name: str) -> Workload:
