@@ -1,0 +1,1 @@
+"""Scripts for working on mpt. They are not installed with it."""
