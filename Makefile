@@ -1,18 +1,30 @@
-# Every target builds the environment it needs under .venv on first use.
+# Every target but gpu-check builds the environment it needs under .venv on first use.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 
-.PHONY: demo test lint test-slow perf
+OLDEST_TORCH := torch==2.11.*
+TRITON_oldest := triton==3.6.*
+TRITON_newest := triton
+# What the other Triton releases run: every kernel, number format and layout, without the host's logic.
+KERNEL_TESTS := $(addprefix tests/test_,reproducibility.py masters.py layouts.py large_offsets.py)
+
+.PHONY: demo lint test test-suite test-tritons test-oldest test-slow perf gpu-check
+.NOTPARALLEL:
 
 $(VENV)/.run: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -e .
+	$(BIN)/python -m pip install -e . $(PINS)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.run
-	$(BIN)/python -m pip install -e '.[dev]'
+	$(BIN)/python -m pip install -e '.[dev]' $(PINS)
+	touch $@
+
+# Beside the environment's own Triton, whose version torch dictates.
+$(VENV)/triton-oldest/.done $(VENV)/triton-newest/.done: $(VENV)/triton-%/.done: $(VENV)/.run
+	$(BIN)/python -m pip install --no-deps --upgrade --target $(@D) '$(TRITON_$*)'
 	touch $@
 
 demo: $(VENV)/.run
@@ -23,13 +35,38 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint
+test: lint test-suite test-tritons
+
+ifeq ($(shell uname -s),Linux)
+test-suite: $(VENV)/.dev
 	$(PYTEST) -n 2 --backend=cpu
+	$(PYTEST) -n 2 --backend=emulator
 	$(PYTEST) -n 2 --backend=interpreter
 	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then $(PYTEST) --backend=cuda; fi
+
+.PHONY: test-triton-oldest test-triton-newest
+test-tritons: test-triton-oldest test-triton-newest
+
+test-triton-oldest test-triton-newest: test-triton-%: $(VENV)/.dev $(VENV)/triton-%/.done
+	PYTHONPATH='$(abspath $(VENV))/triton-$*' $(PYTEST) -n 2 --backend=emulator $(KERNEL_TESTS)
+	PYTHONPATH='$(abspath $(VENV))/triton-$*' $(PYTEST) --backend=interpreter tests/test_reproducibility.py
+else
+test-suite: $(VENV)/.dev
+	$(PYTEST) -n 2 --backend=cpu
+
+test-tritons:
+	@echo "Skipped the tests of the GPU kernels: Triton has wheels for Linux only."
+endif
+
+test-oldest:
+	$(MAKE) test-suite VENV=$(VENV)-oldest PINS="'$(OLDEST_TORCH)'"
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow --timeout=1200
 
 perf: $(VENV)/.dev
 	$(PYTEST) perf
+
+# Installs nothing: it runs on whatever $(PYTHON) has.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(if $(filter-out 0,$(REHEARSE)),--rehearse)
