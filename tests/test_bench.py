@@ -33,7 +33,11 @@ def test_a_run_prints_tables_and_writes_every_sample(device, tmp_path, monkeypat
     call = f"bench after-backward moving-grads --workload 3x64 --repeats 3 --device {device} --json"
     assert main([*call.split(), str(path)]) == 0
     output = capsys.readouterr().out
-    for text in ("3x64, bf16: 192 parameters in 3 tensors", "vs floor", "multiply"):
+    for text in (
+        "3x64, bf16: 192 parameters in 3 tensors",
+        "vs floor",
+        "copy" if device.type == "cuda" else "multiply",
+    ):
         assert text in output
 
     document = json.loads(path.read_text())
@@ -41,7 +45,7 @@ def test_a_run_prints_tables_and_writes_every_sample(device, tmp_path, monkeypat
     assert document["environment"]["device"]["device"] == str(device)
     timed = {(r["case"], r["recipe"]): r for r in document["results"] if r["metric"] == "seconds"}
     expected = {(case, recipe) for case in cases.TIMED_CASES for recipe in recipes.RECIPES}
-    assert set(timed) == expected | {("bandwidth", "multiply")}
+    assert set(timed) == expected | {("bandwidth", "copy" if device.type == "cuda" else "multiply")}
     assert all(len(result["samples"]) == 3 for result in timed.values())
     assert timed["step", "mpt"]["bytes_moved"] == 28 * 192
 

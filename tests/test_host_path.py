@@ -148,3 +148,8 @@ def test_step_is_opaque_inside_compiled_code():
 
     assert_same_bits(run(lambda function: torch.compile(function, backend=backend)), run(lambda function: function))
     assert 1 <= len(graphs) <= 2  # the forward pass of each branch, and no recompilation for a new lr
+
+
+def test_a_scaler_cannot_be_first_used_during_capture(monkeypatch):
+    with Graph(monkeypatch).capture(), pytest.raises(RuntimeError, match="eager iteration first"):
+        mpt.LossScaler().scale(torch.ones(()))

@@ -14,7 +14,7 @@ LEGEND = """\
 spread    the interquartile range, as a share of the median
 speed-up  the stock recipe's median in the same case, over this one
 vs step   this median, over that of the same recipe in the case "step"
-vs floor  this median, over the time that its bytes take at the bandwidth of the multiply"""
+vs floor  this median, over the time that its bytes take at the bandwidth of the multiply (on a GPU, the copy)"""
 
 
 def heading(environment: dict[str, Any]) -> str:

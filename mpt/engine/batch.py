@@ -110,6 +110,8 @@ class Batch:
 
     def configure(self, step: StepSettings, groups: Sequence[GroupSettings], measures: bool, capturing: bool) -> None:
         """Sends whatever has changed to the devices. `measures` says whether `measure` will be called."""
+        if capturing and len(self._parts) > 1:
+            raise RuntimeError("a CUDA graph cannot capture work on several devices; capture one call for each")
         for part in self._parts:
             if measures != self._measures:
                 part.backend.warm_up(part.table, part.measures if measures else (), part.updates, capturing)

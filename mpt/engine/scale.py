@@ -61,6 +61,8 @@ class Counters(NamedTuple):
 
 class Scale:
     def __init__(self, value: float, counters: Counters, device: torch.device) -> None:
+        if transfer.is_capturing(device):  # every replay would start from the initial scale again
+            raise RuntimeError("a LossScaler cannot be first used in a CUDA graph; run one eager iteration first")
         self._backend = backend_for(device)
         with torch.inference_mode(False):
             self.value = torch.full((), value, dtype=torch.float32, device=device)

@@ -18,7 +18,8 @@ def send(host: np.ndarray, target: torch.Tensor) -> torch.Tensor:
     staged = torch.from_numpy(host)
     if target.is_cuda:
         # A new pinned block each time: torch hands one out again only after its copy has run.
-        staged = staged.pin_memory()
+        with torch.cuda.device(target.device):  # or pinning would create a context on the current one
+            staged = staged.pin_memory()
     target.copy_(staged, non_blocking=True)
     return staged
 
@@ -50,6 +51,7 @@ class Mirror:
 
 def fetch(source: torch.Tensor) -> Callable[[], torch.Tensor | None]:
     """Queues a copy to the host. The returned function gives it, or None while it has not arrived."""
-    target = torch.empty_like(source, device="cpu", pin_memory=True).copy_(source, non_blocking=True)
-    arrived = torch.cuda.current_stream(source.device).record_event()
+    with torch.cuda.device(source.device):
+        target = torch.empty_like(source, device="cpu", pin_memory=True).copy_(source, non_blocking=True)
+        arrived = torch.cuda.current_stream().record_event()
     return lambda: target if arrived.query() else None
