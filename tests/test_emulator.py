@@ -82,6 +82,7 @@ RESULTS = {
     f"min.f32 %r1, 0f00000000, {MINUS_ZERO}": 0x80000000,
     f"max.f32 %r1, {MINUS_ZERO}, 0f00000000": 0,
     "ex2.approx.ftz.f32 %r1, 0f40400000": 0x41000000,
+    "rcp.approx.ftz.f64 %rd1, 0d4008000000000000": 0x3FD5555500000000,
     "cvt.rn.f16.f32 %rs1, 0f477FF000": 0x7C00,
     "cvt.rz.f16.f32 %rs1, 0f7F000000": 0x7BFF,
     "cvt.rn.bf16.f32 %rs1, 0f00018000": 2,
@@ -114,6 +115,8 @@ ACROSS_THREADS = {
     "redux.sync.max.s32 %r1, %r0, -1;": lambda t: t | 31,
     "setp.lt.u32 %p1, %r0, 35; vote.sync.ballot.b32 %r1, !%p1, -1;": lambda t: 0 if t < 32 else -8,
     "mov.b32 %r1, 0; $L: add.s32 %r1, %r1, 2; setp.lt.s32 %p1, %r1, %r0; @%p1 bra $L;": lambda t: max(2, t + t % 2),
+    """shl.b32 %r2, %r0, 4; add.s32 %r3, %r0, 100; stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%r2], {%r0, %r3};
+    ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%r4, %r1}, [%r2];""": lambda t: t + 100,
     # The block that some threads detour through comes after the barrier at which the others wait.
     """shl.b32 %r2, %r0, 2; setp.lt.u32 %p1, %r0, 40; @%p1 bra $DETOUR; st.shared.b32 [%r2], 1;
     $MEET: bar.sync 0; xor.b32 %r2, %r2, 252; ld.shared.b32 %r1, [%r2]; bra $END;

@@ -279,6 +279,16 @@ def approximation(name, ftz):
     return _floating(lambda *operands: function(*(x.astype("f8") for x in operands)), "f32", 1 + (name == "div"), ftz)
 
 
+@operation(r"(rcp|rsqrt)\.approx\.ftz\.f64")
+def first_guess(name):
+    """Reads and writes only the upper word. Triton's float64 library refines it."""
+
+    def upper_word(bits):
+        return np.where(bits & 0x7FF << 52, bits >> 32 << 32, bits & 1 << 63)
+
+    return _uniform(lambda a: upper_word(_APPROXIMATE[name](upper_word(a).view("f8")).view("u8")), "f64", 1)
+
+
 @operation(rf"(abs|neg){FTZ}\.{FLOAT}")
 def sign(name, ftz, kind):
     return _floating(_INTEGER[name], kind, 1, ftz)
