@@ -6,6 +6,7 @@ constants. Build it in the call that uses it: Triton turns the constants of an a
 
 import triton.language as tl
 
+from mpt.kernels.gpu.whole import load_aligned, load_anywhere, store_whole
 from mpt.kernels.layout import CHUNK, FIRST_CHUNK, FP32, NUMEL, SETTINGS
 from mpt.kernels.primitives import Const, Lanes, Several
 
@@ -84,8 +85,10 @@ def pointers(address: Lanes, dtype: Const, tile: Several) -> Lanes:
 def load(address: Lanes, dtype: Const, tile: Several) -> Lanes:
     if tile[3] == RAGGED:
         stored = tl.load(pointers(address, dtype, tile), tl.arange(0, tile[2]) < tile[1], other=0)
+    elif tile[3] == NARROW:
+        stored = load_anywhere(pointers(address, dtype, tile))
     else:
-        stored = tl.load(pointers(address, dtype, tile), eviction_policy="evict_first" if tile[3] == STREAMED else "")
+        stored = load_aligned(pointers(address, dtype, tile), tile[3] == STREAMED)
     return stored if dtype == FP32 else stored.to(tl.int32)
 
 
@@ -94,7 +97,7 @@ def store(address: Lanes, dtype: Const, tile: Several, value: Lanes) -> None:
     if tile[3] == RAGGED:
         tl.store(pointers(address, dtype, tile), stored, tl.arange(0, tile[2]) < tile[1])
     else:
-        tl.store(pointers(address, dtype, tile), stored, cache_modifier=".cs" if tile[3] == STREAMED else "")
+        store_whole(pointers(address, dtype, tile), stored, tile[3] == STREAMED)
 
 
 def load_tuple(pointer: Lanes, count: Const) -> Several:

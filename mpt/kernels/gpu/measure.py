@@ -10,6 +10,7 @@ from mpt.kernels.gpu import tuning
 from mpt.kernels.gpu.blocks import NARROW, RAGGED, STREAMED, WIDE, extent, load, misalignment
 from mpt.kernels.gpu.jit import Kernel
 from mpt.kernels.gpu.passes import Pass, Setting
+from mpt.kernels.gpu.registers import with_registers
 from mpt.kernels.layout import ABSENT, CHUNK, COLUMNS, DTYPE_NAMES, GRAD, SIZES, Span, Table
 from mpt.kernels.primitives import INF, PER_VARIANT, Const, Lanes, Several
 
@@ -23,14 +24,17 @@ SUMS = 1 << LEVELS
 # that underflow could show, it is taken again with every element scaled by a power of two.
 SMALLEST_SUM, SCALE_UP, SCALE_DOWN = 2.0**-100, 2.0**100, 2.0**-80
 
-# The block is not a choice here: it is part of the tree.
+REGISTERS = 128  # with 80, 25 of the 64 loads of a misaligned chunk are late
+
+# The block is not a choice here: it is part of the tree. A whole chunk waits in registers, so four programs
+# fill a multiprocessor; with two warps, a thread would need too many.
 CANDIDATES = (
     Setting(SUMS, 4, False),
-    Setting(SUMS, 4, False, 8),
+    Setting(SUMS, 4, False, 4),
     Setting(SUMS, 4, True),
-    Setting(SUMS, 4, True, 8),
+    Setting(SUMS, 4, True, 4),
     Setting(SUMS, 8, False),
-    Setting(SUMS, 2, False),
+    Setting(SUMS, 8, False, 2),
 )
 
 
@@ -41,8 +45,8 @@ def pairwise_sum(sums: Lanes) -> Lanes:
     return tl.sum(sums)
 
 
-def add_tile(carried: Several, address: Lanes, tile: Several, factor: Lanes) -> Several:
-    g = widen(load(address, DTYPE, tile), DTYPE) * factor
+def add_tile(carried: Several, stored: Lanes, factor: Lanes) -> Several:
+    g = widen(stored, DTYPE) * factor
     return carried[0] + g * g, tl.maximum(carried[1], tl.abs(g))
 
 
@@ -52,11 +56,15 @@ def sum_of_squares(address: Lanes, start: Lanes, count: Lanes, factor: Lanes, ac
     if access == RAGGED:
         done = 0
         while done < count:
-            sums, peaks = add_tile((sums, peaks), address, (start + done, count - done, SUMS, access), factor)
+            stored = load(address, DTYPE, (start + done, count - done, SUMS, access))
+            sums, peaks = add_tile((sums, peaks), stored, factor)
             done += SUMS
     else:
+        tiles: Several = ()
         for at in tl.static_range(0, CHUNK, SUMS):
-            sums, peaks = add_tile((sums, peaks), address, (start + at, SUMS, SUMS, access), factor)
+            tiles = tiles + (load(address, DTYPE, (start + at, SUMS, SUMS, access)),)  # noqa: RUF005
+        for k in tl.static_range(CHUNK // SUMS):
+            sums, peaks = add_tile((sums, peaks), tiles[k], factor)
     total = pairwise_sum(sums)
     spoilt = total == INF
     if total < SMALLEST_SUM:
@@ -103,7 +111,7 @@ def _measure(
 
 @functools.cache
 def measure_pass(dtype: int) -> Pass:
-    kernel = Kernel(_measure, f"measure_{DTYPE_NAMES[dtype]}", DTYPE=dtype)
+    kernel = with_registers(Kernel(_measure, f"measure_{DTYPE_NAMES[dtype]}", DTYPE=dtype), REGISTERS)
     return Pass(kernel, attrgetter("rows", "owners", "partials"), CANDIDATES, ((GRAD, dtype),), SIZES[dtype])
 
 

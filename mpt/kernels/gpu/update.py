@@ -6,15 +6,19 @@ from operator import attrgetter
 import triton.language as tl
 
 from mpt.kernels.gpu import tuning
-from mpt.kernels.gpu.blocks import NARROW, RAGGED, STREAMED, WIDE, extent, load_tuple, misalignment
+from mpt.kernels.gpu.blocks import NARROW, RAGGED, STREAMED, VECTOR, WIDE, extent, load_tuple, misalignment
 from mpt.kernels.gpu.jit import Kernel
 from mpt.kernels.gpu.passes import Pass, Setting
+from mpt.kernels.gpu.registers import with_registers
 from mpt.kernels.layout import ACTIVE, COEFS, COLUMNS, GRAD, NONFINITE, WEIGHT, Span, Table, Variant
 from mpt.kernels.primitives import PER_VARIANT, Const, Lanes, Several
 from mpt.kernels.tile import constants, update_tile
 
 GRAD_DTYPE = WEIGHT_DTYPE = REPORTS = PER_VARIANT
 
+REGISTERS = 80  # leaves room for 24 warps on a multiprocessor
+
+# Eight elements for each thread take fewer instructions than four, and give AMD's wider warps 128-bit accesses.
 CANDIDATES = (
     Setting(1024, 4, False),
     Setting(1024, 4, False, 6),
@@ -23,8 +27,16 @@ CANDIDATES = (
     Setting(2048, 8, False),
     Setting(2048, 8, False, 3),
     Setting(512, 4, False),
-    Setting(512, 4, False, 12),
+    Setting(512, 4, False, 6),
 )
+
+
+def report(status: Lanes, faulty: Lanes, lanes: Const, access: Const) -> None:
+    # This store takes one element from each thread. Folding a thread's vector first saves a shuffle through
+    # shared memory.
+    if access != RAGGED:
+        faulty = tl.max(tl.reshape(faulty.to(tl.int32), (lanes // VECTOR, VECTOR)), 1) != 0
+    tl.store(status + NONFINITE + tl.zeros(faulty.shape, tl.int32), 1, faulty)
 
 
 def sweep(work: Several, done: Lanes, end: Lanes, lanes: Const, access: Const, grad_access: Const) -> Lanes:
@@ -34,8 +46,7 @@ def sweep(work: Several, done: Lanes, end: Lanes, lanes: Const, access: Const, g
         at, left = start + done, end - done
         written = update_tile(row, coefs, (at, left, lanes, access), (at, left, lanes, grad_access))
         if REPORTS:
-            faulty = (written - written != 0.0) & (tl.arange(0, lanes) < left)
-            tl.store(status + NONFINITE + tl.zeros((lanes,), tl.int32), 1, faulty)
+            report(status, (written - written != 0.0) & (tl.arange(0, lanes) < left), lanes, access)
         done += lanes
     return done
 
@@ -73,7 +84,7 @@ def _update(
 
 @functools.cache
 def update_pass(variant: Variant) -> Pass:
-    kernel = Kernel(_update, f"update_{variant.name}", **constants(variant))
+    kernel = with_registers(Kernel(_update, f"update_{variant.name}", **constants(variant)), REGISTERS)
     tensors = attrgetter("rows", "owners", "coefs", "status")
     return Pass(kernel, tensors, CANDIDATES, tuple(variant.streams.items()), variant.bytes_moved)
 

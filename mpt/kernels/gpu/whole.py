@@ -1,0 +1,18 @@
+"""The accesses to whole tiles, which need no mask. `mpt audit` finds them in machine code by this file's name."""
+
+import triton.language as tl
+
+from mpt.kernels.primitives import Const, Lanes
+
+
+def store_whole(at: Lanes, stored: Lanes, evict: Const) -> None:
+    tl.store(at, stored, cache_modifier=".cs" if evict else "")
+
+
+def load_anywhere(at: Lanes) -> Lanes:
+    return tl.load(at)
+
+
+# Keep this last: the line table places a wide load some lines below its source, one for each register it fills.
+def load_aligned(at: Lanes, evict: Const) -> Lanes:
+    return tl.load(at, eviction_policy="evict_first" if evict else "")
