@@ -1,0 +1,53 @@
+"""An audit as tables, and as JSON."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+
+from mpt.audit.readings import BlockPath, TargetReading
+
+FORMAT = "mpt-audit"
+# Goes up when a field is removed or changes its meaning. Readers ignore fields that they do not know.
+VERSION = 1
+
+LEGEND = """\
+spill, shared: bytes. Then two paths through a full block: all aligned, and with a misaligned gradient.
+fp32, 16-bit, grad: bits in the narrowest access. instr: instructions an element.
+late: loads issued after the block's arithmetic has begun."""
+
+
+def _table(rows: Sequence[Sequence[object]]) -> str:
+    """A column of names, then numbers."""
+    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in cells)
+
+
+def _cells(path: BlockPath | None) -> list[object]:
+    if path is None:
+        return [None] * 5
+    instructions = f"{path.instructions_per_element:.1f}"
+    return [path.misaligned_bits, path.fp32_bits, path.half_bits, instructions, path.late_loads]
+
+
+def kernels(target: str, reading: TargetReading) -> str:
+    path = ["fp32", "16-bit", "instr", "late"]
+    rows: list[Sequence[object]] = [[target, "warps", "regs", "spill", "shared", "|", *path, "|", "grad", *path]]
+    for name, kernel in reading.kernels.items():
+        aligned, misaligned = (_cells((kernel.paths or {}).get(kind)) for kind in ("aligned", "misaligned"))
+        resources = [kernel.warps, kernel.registers, kernel.spill_bytes, kernel.shared_bytes]
+        rows.append([name, *resources, "|", *aligned[1:], "|", *misaligned])
+    return _table(rows)
+
+
+def launches(readings: Mapping[str, TargetReading]) -> str:
+    scenarios = next(iter(readings.values())).launches
+    rows = [[name, *(len(reading.launches[name]) for reading in readings.values())] for name in scenarios]
+    return _table([["launches a step", *readings], *rows])
+
+
+def to_json(versions: Mapping[str, str], readings: Mapping[str, TargetReading], broken: Sequence[str]) -> str:
+    """Holds no time, path or host name: the same source and compilers give the same bytes."""
+    targets = {target: asdict(reading) for target, reading in readings.items()}
+    document = {"format": FORMAT, "version": VERSION, "versions": versions, "targets": targets, "broken": broken}
+    return json.dumps(document, indent=1) + "\n"

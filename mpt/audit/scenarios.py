@@ -1,0 +1,53 @@
+"""The calls of the public API that the audit makes, and through which it reaches the kernels.
+
+The product of rules and formats is too large to compile. This set covers every rule, every gradient dtype, every
+pair of weight dtype and master format, and the variants with the most streams, which need the most registers.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import bfloat16, float16, float32
+
+import mpt
+
+Scenario = Callable[[], object]
+
+
+def parameters(dtype: torch.dtype, grad_dtype: torch.dtype | None = None) -> list[torch.nn.Parameter]:
+    """Several, so that a launch for each tensor would show. No kernel is specialised on a size."""
+    params = [torch.nn.Parameter(torch.ones(size, dtype=dtype)) for size in (3, 40, 500)]
+    for p in params:
+        p.grad_dtype = grad_dtype or dtype
+        p.grad = torch.ones_like(p, dtype=p.grad_dtype)
+    return params
+
+
+def step(optimizer: Any, dtype: torch.dtype, grad_dtype: torch.dtype | None = None, **options: Any) -> Scenario:
+    return lambda: optimizer(parameters(dtype, grad_dtype), **options).step()
+
+
+def scaled_step(optimizer: Any, dtype: torch.dtype, unscale_first: bool = False, **options: Any) -> Scenario:
+    def run() -> None:
+        scaler, opt = mpt.LossScaler(), optimizer(parameters(dtype), **options)
+        if unscale_first:
+            scaler.unscale_(opt)
+        scaler.step(opt)
+        scaler.update()
+
+    return run
+
+
+# The names are keys in the JSON file: a renamed scenario reads as one that has vanished.
+SCENARIOS: dict[str, Scenario] = {
+    "adamw-bf16": step(mpt.AdamW, bfloat16, max_grad_norm=1.0),
+    "adamw-bf16-unchecked": step(mpt.AdamW, bfloat16, skip_nonfinite=False),
+    "adamw-fp32": step(mpt.AdamW, float32, max_grad_norm=1.0),
+    "adamw-fp32-unscale": scaled_step(mpt.AdamW, float32, unscale_first=True),
+    "adamw-fp16-scaler": scaled_step(mpt.AdamW, float16, max_grad_norm=1.0),
+    "amsgrad-bf16-fp32-grads": step(mpt.Adam, bfloat16, float32, amsgrad=True),
+    "amsgrad-bf16-fp32-grads-full-master": step(mpt.Adam, bfloat16, float32, amsgrad=True, master="fp32"),
+    "sgd-fp32": step(mpt.SGD, float32),
+    "sgd-momentum-bf16-unscale": scaled_step(mpt.SGD, bfloat16, unscale_first=True, momentum=0.9),
+}

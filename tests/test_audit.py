@@ -1,0 +1,152 @@
+"""`mpt audit`: its readings of the real kernels, and that planted faults change them."""
+
+import dataclasses
+import gc
+import json
+import sys
+
+import pytest
+import torch
+
+import mpt
+from mpt import cli
+from mpt.audit import command, limits, scenarios
+from mpt.kernels import layout, rules
+
+standin = pytest.importorskip("mpt.bench.standin")
+
+from mpt.audit import paths, sass, survey  # noqa: E402
+from mpt.kernels.gpu import blocks, jit, whole  # noqa: E402
+from mpt.kernels.gpu.update import update_pass  # noqa: E402
+
+UPDATE = "update_adam_bf16_bf16_split"
+SGD = layout.Variant(rules.SGD, layout.FP32, layout.FP32)
+
+
+def forget_updates():
+    with standin.standing_in(standin.StandInDriver()):  # a compiled kernel calls the driver as it is collected
+        update_pass.cache_clear()
+        gc.collect()
+
+
+@pytest.fixture
+def recompiled():
+    """A planted fault must neither meet a kernel that was built before it, nor outlive its test."""
+    forget_updates()
+    yield
+    forget_updates()
+
+
+def audit(tmp_path, *arguments):
+    status = cli.main(["audit", *arguments, "--json", str(tmp_path / "audit.json")])
+    return status, (tmp_path / "audit.json").read_text()
+
+
+def test_the_default_step_keeps_every_limit_and_reads_the_same_twice(tmp_path, capsys):
+    arguments = ("--target", "sm_90", "--scenario", "adamw-bf16")
+    status, text = audit(tmp_path, *arguments)
+    document = json.loads(text)
+    assert (status, document["format"], document["version"], document["broken"]) == (0, "mpt-audit", 1, [])
+    assert document["versions"]["triton"] == standin.triton.__version__
+    target = document["targets"]["sm_90"]
+    assert target["launches"] == {"adamw-bf16": ["measure_bf16", "decide_adam", UPDATE]}
+    update, measure = (target["kernels"][name]["paths"] for name in (UPDATE, "measure_bf16"))
+    widths = {kind: (path["fp32_bits"], path["half_bits"], path["misaligned_bits"]) for kind, path in update.items()}
+    assert widths == {"aligned": (128, 64, None), "misaligned": (128, 64, 16)}
+    # Widening, squaring and adding take three; a lower count would have missed the arithmetic.
+    assert all(path["instructions_per_element"] > 4 for path in measure.values())
+    assert UPDATE in capsys.readouterr().out
+    assert audit(tmp_path, *arguments) == (0, text)
+
+
+def test_amd_code_is_read_too():
+    kernels = survey.survey("gfx942", {"step": scenarios.step(mpt.SGD, torch.float32)}).kernels
+    for name, misaligned_state in (("measure_fp32", None), (f"update_{SGD.name}", 128)):
+        assert kernels[name].registers > 0
+        assert [path.fp32_bits for path in kernels[name].paths.values()] == [128, misaligned_state]
+
+
+@pytest.mark.usefixtures("recompiled")
+def test_a_lost_alignment_hint_narrows_the_readings_and_fails_the_command(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(blocks, "VECTOR", 1)
+    status, text = audit(tmp_path, "--target", "sm_90", "--scenario", "adamw-bf16-unchecked")
+    path = json.loads(text)["targets"]["sm_90"]["kernels"][UPDATE]["paths"]["aligned"]
+    assert (status, path["fp32_bits"], path["half_bits"]) == (1, 32, 16)
+    assert f"{UPDATE}: the aligned path moves fp32 values 32 bits at a time" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("recompiled")
+def test_a_forced_spill_is_found(monkeypatch):
+    unchecked = {"step": scenarios.SCENARIOS["adamw-bf16-unchecked"]}
+    survey.survey("sm_90", unchecked)  # decide keeps this compilation
+    forget_updates()
+    monkeypatch.setitem(jit.OPTIONS, "maxnreg", 24)
+    assert any(fault.startswith(f"{UPDATE}: spills") for fault in limits.broken(survey.survey("sm_90", unchecked)))
+
+
+def read_sass(*lines):
+    place = f'//## File "{whole.__file__}", line {whole.load_aligned.__code__.co_firstlineno}'
+    text = [line if line.endswith(":") else f" /*0000*/ {line} ;" for line in lines]
+    return paths.read(sass.parse("\n".join([place, *text])), update_pass(SGD))["aligned"]
+
+
+FIRST, SECOND, USE, STORE = "LDG.E.128 R4, [R0]", "LDG.E.128 R8, [R2]", "FMUL R12, R7, R1", "STG.E.128 [R2], R8"
+
+
+def test_a_load_behind_the_first_use_of_another_is_late():
+    assert read_sass(FIRST, "FMUL R12, R1, R1", SECOND, USE, STORE, "EXIT").late_loads == 0
+    assert read_sass(FIRST, USE, SECOND, STORE, "EXIT").late_loads == 1
+    assert read_sass(*(FIRST, SECOND, USE, STORE) * 2, "EXIT").late_loads == 0
+
+
+def test_instructions_are_counted_for_one_turn_of_the_loop_without_slow_paths():
+    slow = ("@P0 BRA `(fast)", "CALL.REL `(slow)", "BRA `(done)", "fast:", USE, USE, USE, "done:")
+    path = read_sass("MOV R0, R1", "loop:", FIRST, SECOND, *slow, STORE, "@P1 BRA `(loop)", "EXIT")
+    assert path.instructions_per_element == 8 / 4
+
+
+@pytest.mark.parametrize(
+    ("name", "of_kernel", "of_path", "fault"),
+    [
+        ("update_x", {"registers": 81}, {}, "81 registers"),
+        ("update_x", {"shared_bytes": 4}, {}, "shared memory"),
+        ("update_x", {"paths": {}}, {}, "no aligned path"),
+        ("update_x", {}, {"half_bits": 32}, "misaligned path moves 16-bit values"),
+        ("update_x", {}, {"late_loads": 1}, "1 of its loads"),
+        ("measure_x", {}, {"instructions_per_element": 20.5}, "20.5 instructions"),
+    ],
+)
+def test_each_limit_holds_at_its_edge_and_breaks_past_it(name, of_kernel, of_path, fault):
+    path = limits.BlockPath(128, 64, 16, 20.0, 0)
+    kernel = limits.KernelReading(4, 80, 0, 0, {"aligned": path, "misaligned": path})
+    assert not list(limits.kernel_faults(name, kernel))
+    changes = {"paths": {"aligned": path, "misaligned": dataclasses.replace(path, **of_path)}} | of_kernel
+    assert fault in next(limits.kernel_faults(name, dataclasses.replace(kernel, **changes)))
+
+
+def test_the_scenarios_reach_every_rule_and_format(monkeypatch):
+    variants = []
+    monkeypatch.setattr("mpt.kernels.gpu.update", lambda table, variant, span: variants.append(variant))
+    monkeypatch.setattr("mpt.kernels.gpu.tuning.prepare", lambda *_: None)
+    monkeypatch.setattr(jit.Kernel, "launch", lambda *_, **__: None)
+    with standin.standing_in(standin.StandInDriver()):
+        for scenario in scenarios.SCENARIOS.values():
+            scenario()
+    assert {v.rule for v in variants} == {rule for rule in vars(rules).values() if isinstance(rule, layout.Rule)}
+    assert {v.grad for v in variants} == {v.weight for v in variants} == set(layout.DTYPES.values())
+    assert {v.master for v in variants} == set(range(len(layout.MASTER_NAMES)))
+    assert tuple(standin.TARGETS) == command.TARGETS
+
+
+def test_what_stands_in_the_way_is_named(tmp_path, monkeypatch, capsys):
+    def refusal(*arguments):
+        assert cli.main(["audit", *arguments]) == 2
+        return capsys.readouterr().err
+
+    assert "does not exist" in refusal("--json", str(tmp_path / "missing" / "audit.json"))
+    assert "sm_90" in refusal("--target", "sm_75")
+    for variable in ("TRITON_DISABLE_LINE_INFO", "TRITON_INTERPRET"):
+        monkeypatch.setenv(variable, "1")
+        assert variable in refusal()
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert "pip install triton" in refusal()
