@@ -1,7 +1,7 @@
 """`mpt audit`: its readings of the real kernels, and that planted faults change them."""
 
 import dataclasses
-import gc
+import functools
 import json
 import sys
 
@@ -23,18 +23,14 @@ UPDATE = "update_adam_bf16_bf16_split"
 SGD = layout.Variant(rules.SGD, layout.FP32, layout.FP32)
 
 
-def forget_updates():
-    with standin.standing_in(standin.StandInDriver()):  # a compiled kernel calls the driver as it is collected
-        update_pass.cache_clear()
-        gc.collect()
+KEPT = []  # a compiled kernel that is collected calls the driver, and outside the stand-in there may be none
 
 
-@pytest.fixture
-def recompiled():
+def compile_updates_afresh(monkeypatch):
     """A planted fault must neither meet a kernel that was built before it, nor outlive its test."""
-    forget_updates()
-    yield
-    forget_updates()
+    KEPT.append(functools.cache(update_pass.__wrapped__))
+    for module in ("mpt.kernels.gpu", "mpt.kernels.gpu.update"):
+        monkeypatch.setattr(sys.modules[module], "update_pass", KEPT[-1])
 
 
 def audit(tmp_path, *arguments):
@@ -66,8 +62,8 @@ def test_amd_code_is_read_too():
         assert [path.fp32_bits for path in kernels[name].paths.values()] == [128, misaligned_state]
 
 
-@pytest.mark.usefixtures("recompiled")
 def test_a_lost_alignment_hint_narrows_the_readings_and_fails_the_command(tmp_path, monkeypatch, capsys):
+    compile_updates_afresh(monkeypatch)
     monkeypatch.setattr(blocks, "VECTOR", 1)
     status, text = audit(tmp_path, "--target", "sm_90", "--scenario", "adamw-bf16-unchecked")
     path = json.loads(text)["targets"]["sm_90"]["kernels"][UPDATE]["paths"]["aligned"]
@@ -75,11 +71,10 @@ def test_a_lost_alignment_hint_narrows_the_readings_and_fails_the_command(tmp_pa
     assert f"{UPDATE}: the aligned path moves fp32 values 32 bits at a time" in capsys.readouterr().err
 
 
-@pytest.mark.usefixtures("recompiled")
 def test_a_forced_spill_is_found(monkeypatch):
     unchecked = {"step": scenarios.SCENARIOS["adamw-bf16-unchecked"]}
     survey.survey("sm_90", unchecked)  # decide keeps this compilation
-    forget_updates()
+    compile_updates_afresh(monkeypatch)
     monkeypatch.setitem(jit.OPTIONS, "maxnreg", 24)
     assert any(fault.startswith(f"{UPDATE}: spills") for fault in limits.broken(survey.survey("sm_90", unchecked)))
 

@@ -26,8 +26,8 @@ CANDIDATES = (
     Setting(1024, 4, True, 6),
     Setting(2048, 8, False),
     Setting(2048, 8, False, 3),
-    Setting(512, 4, False),
-    Setting(512, 4, False, 6),
+    Setting(2048, 8, True),
+    Setting(2048, 8, True, 3),
 )
 
 
