@@ -1,10 +1,52 @@
 """The mixed-precision optimizer step for PyTorch, at the speed of memory."""
 
 from mpt.casting import cast_model
+from mpt.gradients import (
+    accumulate_,
+    are_gradients_exploding,
+    are_gradients_vanishing,
+    clip_adaptive,
+    clip_adaptive_,
+    clip_by_global_norm,
+    clip_by_global_norm_,
+    clip_by_norm,
+    clip_by_norm_,
+    clip_by_value,
+    clip_by_value_,
+    clip_grad_norm_,
+    clip_grad_value_,
+    global_norm,
+    norms,
+    unscale_,
+    zero_,
+)
 from mpt.optim.adam import Adam, AdamW
 from mpt.optim.sgd import SGD
 from mpt.scaler import LossScaler
 
 __version__ = "0.1.0"
 
-__all__ = ["SGD", "Adam", "AdamW", "LossScaler", "cast_model"]
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "LossScaler",
+    "accumulate_",
+    "are_gradients_exploding",
+    "are_gradients_vanishing",
+    "cast_model",
+    "clip_adaptive",
+    "clip_adaptive_",
+    "clip_by_global_norm",
+    "clip_by_global_norm_",
+    "clip_by_norm",
+    "clip_by_norm_",
+    "clip_by_value",
+    "clip_by_value_",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "global_norm",
+    "norms",
+    "unscale_",
+    "zero_",
+]

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from mpt.engine import operations
+from mpt.engine.jobs import Operand
 from mpt.engine.scale import Counters, Scale, Schedule, check_scale
-from mpt.engine.transform import divide_
 from mpt.optim.base import FusedOptimizer
 from mpt.optim.checkpoint import FORMAT_KEY
 from mpt.optim.options import members
@@ -239,7 +240,7 @@ def _unscale_(optimizer: torch.optim.Optimizer, scale: torch.Tensor) -> torch.Te
         else:
             names.append(f"the gradient of {member.name}")
             grads.append(grad)
-    found = divide_(grads, names.__getitem__, scale)
+    found = operations.divide(Operand(grads, names.__getitem__), scale, in_place=True)[1]
     for grad in doubles:
         found = found | ~grad.detach().div_(scale.to(grad.device)).isfinite().all().to(found.device)
     return found

@@ -75,7 +75,7 @@ def test_a_forced_spill_is_found(monkeypatch):
     unchecked = {"step": scenarios.SCENARIOS["adamw-bf16-unchecked"]}
     survey.survey("sm_90", unchecked)  # decide keeps this compilation
     compile_updates_afresh(monkeypatch)
-    monkeypatch.setitem(jit.OPTIONS, "maxnreg", 24)
+    monkeypatch.setattr(sys.modules["mpt.kernels.gpu.update"], "REGISTERS", 24)
     assert any(fault.startswith(f"{UPDATE}: spills") for fault in limits.broken(survey.survey("sm_90", unchecked)))
 
 

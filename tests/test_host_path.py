@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mpt
-from mpt.engine import batch, transfer
+from mpt.engine import part, transfer
 from mpt.engine.ledger import Ledger
 from mpt.kernels import backends
 from tests.helpers import BF16, INF, assert_equal, assert_same_bits, assert_ulps, parameter, snapshot
@@ -92,10 +92,10 @@ def test_binding_during_capture_is_an_error(monkeypatch):
 def test_parts_on_several_devices_share_norm_skip_and_blame(monkeypatch):
     """`cpu` and `cpu:0` are different keys, so the engine treats them as two devices."""
     params = [parameter([1.0], "cpu", grad=g) for g in (3.0, 4.0, 12.0)]
-    entry = batch.Entry
 
-    def on_two(device, variant, numel, group, position, *rest):
-        return entry(torch.device("cpu", 0) if position == 1 else device, variant, numel, group, position, *rest)
+    def on_two(*facts):
+        entry = part.Entry(*facts)
+        return entry._replace(device=torch.device("cpu", 0)) if entry.position == 1 else entry
 
     monkeypatch.setattr("mpt.optim.binding.Entry", on_two)
     opt = mpt.SGD(params, lr=1.0, max_grad_norm=6.5)

@@ -170,7 +170,7 @@ def test_tuning_during_capture_is_an_error(driver, clock, monkeypatch):
 def test_mpt_tune_fills_the_cache_and_prints_speeds(driver, clock, capsys):
     assert cli.main(["tune", "--optimizer", "sgd", "--dtype", "fp32"]) == 0
     printed, trials_run = capsys.readouterr().out, clock.trials
-    assert trials_run == 2 * (len(SGD.candidates) + len(measure_pass(layout.FP32).candidates))
+    assert trials_run == 2 * (len(SGD.candidates) + len(measure_pass(layout.Gauge(layout.FP32)).candidates))
     assert printed.count("chosen") == printed.count("GB/s") == 4
     assert f"{12 * 4 * GPU.l2_bytes / 8 / 0.5e6:.1f}  chosen" in printed  # 12 bytes moved for 8 of scratch
     for size in (2 * MEDIUM, 2 * LARGE):
@@ -203,7 +203,7 @@ def test_every_candidate_gives_the_same_bits(device, backend, request, monkeypat
     # With more chunks than some settings have programs, so that those loop.
     sizes = (5, 8192, 8192 + 3000, *[3] * (14 if backend == "emulator" else 2000))
     digests = set()
-    for k in range(max(len(SGD.candidates), len(measure_pass(layout.BF16).candidates))):
+    for k in range(max(len(SGD.candidates), len(measure_pass(layout.Gauge(layout.BF16)).candidates))):
         monkeypatch.setattr(tuning, "_chosen", {})
         monkeypatch.setattr(tuning, "_choose", lambda job, *_, k=k: job.candidates[k % len(job.candidates)])
         digests.add(scenario.train(device, sizes, [(mpt.AdamW, BF16, {})], measure=True))

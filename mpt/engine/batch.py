@@ -1,93 +1,27 @@
 """A list of tensors as kernel tables, one for each device, and the three phases that run on them."""
 
-import itertools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from mpt.engine import transfer
 from mpt.engine.ledger import Ledger
+from mpt.engine.part import Entry, Part
 from mpt.engine.settings import GroupSettings, StepSettings, write_settings
-from mpt.kernels.backends import backend_for
-from mpt.kernels.layout import (
-    CHUNK,
-    COEFS,
-    COLUMNS,
-    FIRST_CHUNK,
-    GROUP,
-    INDEX,
-    NUMEL,
-    SETTINGS,
-    Span,
-    Table,
-    Variant,
-)
-
-Key = TypeVar("Key", bound=Hashable)
+from mpt.kernels.layout import CLIPPED, COEFS, LIMIT, RAW, UNITS, Gauge, Span
 
 
-class Entry(NamedTuple):
-    """What does not change about a tensor from step to step."""
+class Phases(NamedTuple):
+    """Which passes a call makes. Units are measured in any case, since their factors come from that."""
 
-    device: torch.device
-    variant: Variant
-    numel: int
-    group: int
-    position: int  # by which the ledger knows it
-
-
-class _Part:
-    """One device's entries. Rows keep the caller's order; chunks are sorted so that a variant is one launch."""
-
-    def __init__(self, device: torch.device, entries: list[Entry], groups: int, ledger: Ledger) -> None:
-        self.device, self.backend = device, backend_for(device)
-        members: dict[Variant, list[int]] = {}
-        for row, entry in enumerate(entries):
-            members.setdefault(entry.variant, []).append(row)
-        variants = sorted(members, key=lambda variant: (variant.grad, variant.name))
-        order = np.array([row for variant in variants for row in members[variant]], np.int32)
-
-        host = np.zeros((len(entries), COLUMNS), np.int64)
-        host[:, NUMEL] = [entry.numel for entry in entries]
-        host[:, GROUP] = [entry.group for entry in entries]
-        host[:, INDEX] = [entry.position for entry in entries]
-        chunks = -(-host[order, NUMEL] // CHUNK)
-        host[order, FIRST_CHUNK] = np.cumsum(chunks) - chunks
-        self.rows = transfer.Mirror(host, device)
-        self.settings = transfer.Mirror(np.zeros((groups, 2 * SETTINGS), np.int64), device)
-        self.live_settings: list[torch.Tensor] = []
-
-        owners = np.repeat(order, chunks)
-        self.table = Table(
-            rows=self.rows.tensor,
-            owners=transfer.to_device(owners, device),
-            settings=self.settings.tensor,
-            partials=torch.empty(len(owners), dtype=torch.float64, device=device),
-            coefs=torch.zeros((len(entries), COEFS), dtype=torch.float32, device=device),
-            status=ledger.status[device],
-            norm=ledger.norm[device],
-        )
-        sizes = [host[members[variant], NUMEL] for variant in variants]
-        self.updates = _spans(variants, sizes)
-        self.measures = _spans([variant.grad for variant in variants], sizes)
-
-
-def _spans(keys: list[Key], sizes: list[np.ndarray]) -> list[tuple[Key, Span]]:
-    """Joins neighbours with equal keys, and leaves out what has no elements."""
-    spans, first = [], 0
-    for key, run in itertools.groupby(zip(keys, sizes, strict=True), lambda pair: pair[0]):
-        numels = np.concatenate([size for _, size in run])
-        end = first + int((-(-numels // CHUNK)).sum())
-        if end > first:
-            spans.append((key, Span(first, end, int(numels.sum()))))
-        first = end
-    return spans
+    measures: bool = True
+    updates: bool = True
 
 
 class Batch:
-    """Call `point` for the addresses, then `configure`, `measure` (if wanted), `decide` and `update`."""
+    """Call `point` for the addresses and `configure`; then `measure`, `decide` (or `preset`) and `update`."""
 
     def __init__(self, entries: Sequence[Entry], groups: int, ledger: Ledger, home: torch.device) -> None:
         """`home` is where the decision is made if there are no entries."""
@@ -95,12 +29,14 @@ class Batch:
         for index, entry in enumerate(entries):
             members.setdefault(entry.device, []).append(index)
         ledger.open(list(members), max((entry.position + 1 for entry in entries), default=0))
-        self._parts = [_Part(device, [entries[i] for i in own], groups, ledger) for device, own in members.items()]
+        self.devices = list(members)
+        self._parts = [Part(device, [entries[i] for i in own], groups, ledger) for device, own in members.items()]
         self._members = [np.array(own, np.int64) for own in members.values()]
-        self._measures: bool | None = None
+        self._phases: Phases | None = None
+        self._preset_limit: float | None = None
 
     def is_capturing(self) -> bool:
-        return any(transfer.is_capturing(part.device) for part in self._parts)
+        return any(map(transfer.is_capturing, self.devices))
 
     def point(self, column: int, addresses: Sequence[int] | np.ndarray) -> None:
         """Sets an address column: one value for each entry."""
@@ -108,38 +44,95 @@ class Batch:
         for part, members in zip(self._parts, self._members, strict=True):
             part.rows.host[:, column] = values[members]
 
-    def configure(self, step: StepSettings, groups: Sequence[GroupSettings], measures: bool, capturing: bool) -> None:
-        """Sends whatever has changed to the devices. `measures` says whether `measure` will be called."""
+    def configure(self, step: StepSettings, groups: Sequence[GroupSettings], phases: Phases, capturing: bool) -> None:
+        """Sends whatever has changed to the devices."""
         if capturing and len(self._parts) > 1:
             raise RuntimeError("a CUDA graph cannot capture work on several devices; capture one call for each")
         for part in self._parts:
-            if measures != self._measures:
-                part.backend.warm_up(part.table, part.measures if measures else (), part.updates, capturing)
+            if phases != self._phases:
+                updates = part.updates if phases.updates else ()
+                part.backend.warm_up(part.table, _measures(part, phases.measures), updates, capturing)
             part.live_settings = write_settings(part.settings.host, part.device, step, groups, capturing)
             part.settings.send(capturing)
             part.rows.send(capturing)
-        self._measures = measures
+        self._phases, self._measures, self._scale = phases, phases.measures, step.scale
 
     def measure(self) -> None:
         for part in self._parts:
-            for dtype, span in part.measures:
-                part.backend.measure(part.table, dtype, span)
+            if part.units.has_long:
+                part.table.pieces.zero_()
+            for gauge, span in _measures(part, self._measures):
+                part.backend.measure(part.table, gauge, span)
+            if part.units.has_long:
+                part.units.finish(part.table, self._scale)
 
     def decide(self, prepare: Callable[..., Any]) -> None:
         for part, totals in zip(self._parts, self._totals(), strict=True):
             part.backend.decide(part.table, prepare, totals)
 
     def _totals(self) -> list[torch.Tensor]:
-        """For each device, the float64 values whose sum is the global sum of squares."""
-        partials = [part.table.partials for part in self._parts]
+        """For each device, the rows of RAW and CLIPPED whose sums are the global ones."""
         if not self._measures:
-            return [own[:0] for own in partials]
-        if len(partials) == 1:
-            return partials
-        total = torch.stack([own.sum().to(partials[0].device) for own in partials]).sum(0, keepdim=True)
-        return [total.to(part.device) for part in self._parts]
+            return [part.table.partials[:0] for part in self._parts]
+        if len(self._parts) == 1:
+            return [self._parts[0].table.partials]
+        total = torch.stack([self.sums(RAW).sum(), self.sums(CLIPPED).sum()])[None]
+        return [total.to(device) for device in self.devices]
+
+    def preset(self, limit: float) -> None:
+        """Saves the launch of `decide` where nothing is to be decided: all is active, and only clamped."""
+        if limit != self._preset_limit:
+            for part in self._parts:
+                coefs = np.ones((len(part.rows.host), COEFS), np.float32)
+                with np.errstate(over="ignore"):
+                    coefs[:, LIMIT] = limit
+                transfer.send(coefs, part.table.coefs)
+            self._preset_limit = limit
 
     def update(self) -> None:
         for part in self._parts:
             for variant, span in part.updates:
                 part.backend.update(part.table, variant, span)
+
+    # What `measure` found, on the first device
+
+    def sums(self, column: int) -> torch.Tensor:
+        """Each entry's sum of squares."""
+        return self._gather([part.reduce_rows(part.table.partials[:, column], "sum") for part in self._parts])
+
+    def norms(self, order: float) -> torch.Tensor:
+        """Each entry's norm, in float64."""
+        if order == 2:
+            return self.sums(RAW).sqrt()
+        return self._gather([_row_norms(part, order) for part in self._parts])
+
+    def any_unit_clipped(self) -> torch.Tensor:
+        return torch.stack([part.table.factors.min().to(self.devices[0]) for part in self._parts]).min() < 1
+
+    def _gather(self, by_part: list[torch.Tensor]) -> torch.Tensor:
+        if len(by_part) == 1:
+            return by_part[0]
+        places = transfer.to_device(np.argsort(np.concatenate(self._members)), self.devices[0])
+        return torch.cat([values.to(self.devices[0]) for values in by_part])[places]
+
+
+def _measures(part: Part, everything: bool) -> list[tuple[Gauge, Span]]:
+    return [(gauge, span) for gauge, span in part.measures if everything or gauge.kind == UNITS]
+
+
+def _root(peak: torch.Tensor, total: torch.Tensor, order: float) -> torch.Tensor:
+    return torch.where(peak.isfinite() & (peak > 0), peak * total ** (1 / order), peak)
+
+
+def _row_norms(part: Part, order: float) -> torch.Tensor:
+    # Powers are taken relative to the peak, so that none overflows, whatever the order.
+    peaks, sums = part.table.partials[:, RAW], part.table.partials[:, CLIPPED]
+    top = part.reduce_rows(peaks, "max")
+    shares = torch.where(peaks > 0, sums * (peaks / top[part.table.owners]) ** order, 0.0)
+    return _root(top, part.reduce_rows(shares, "sum"), order)
+
+
+def joint_norm(norms: torch.Tensor, order: float) -> torch.Tensor:
+    """The norm of everything, from the norms of its parts."""
+    top = norms.max() if len(norms) else norms.sum()
+    return _root(top, ((norms / top) ** order).sum(), order)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import mmap
 import sys
@@ -15,13 +16,24 @@ _ALIGNMENT = 64  # bytes: a CPU cache line, and a multiple of the widest GPU acc
 _HUGE_PAGE = 2 << 20
 
 
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def _ask_for_huge_pages(flat: torch.Tensor) -> None:
     """Streaming through 4 KiB pages costs a TLB miss on each. Call before the memory is first touched."""
-    if sys.platform == "linux" and flat.device.type == "cpu" and flat.nbytes >= 2 * _HUGE_PAGE:
+    if sys.platform == "linux" and flat.is_cpu and flat.nbytes >= 2 * _HUGE_PAGE:
         skip = -flat.data_ptr() % mmap.PAGESIZE
         with contextlib.suppress(OSError, AttributeError):
             start, length = ctypes.c_void_p(flat.data_ptr() + skip), ctypes.c_size_t(flat.nbytes - skip)
-            ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+            _libc().madvise(start, length, mmap.MADV_HUGEPAGE)
+
+
+def empty(layout: Layout, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    tensor = torch.empty_strided(*layout, dtype=dtype, device=device)
+    _ask_for_huge_pages(tensor)
+    return tensor
 
 
 def allocate(
@@ -30,9 +42,7 @@ def allocate(
     """One zeroed buffer, and a view into it for each layout."""
     unit = _ALIGNMENT // dtype.itemsize
     starts = [0, *itertools.accumulate(-(-shape.numel() // unit) * unit for shape, _ in layouts)]
-    flat = torch.empty(starts[-1], dtype=dtype, device=device)
-    _ask_for_huge_pages(flat)
-    flat.zero_()
+    flat = empty((torch.Size(starts[-1:]), (1,)), dtype, device).zero_()
     # Detached, so that a view whose `.data` is replaced lets go of the buffer.
     return flat, [flat.as_strided(*layout, start).detach() for layout, start in zip(layouts, starts, strict=False)]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from mpt.kernels.layout import SETTINGS
+from mpt.kernels.layout import IGNORE, SETTINGS
 
 Scalar = float | torch.Tensor
 
@@ -17,15 +17,19 @@ class StepSettings(NamedTuple):
 
     scale: Scalar = 1.0
     overflow: Scalar = 0.0  # not zero: skip, whatever is measured
-    checks: bool = False  # skip if the norm is not finite
+    check: int = IGNORE
     has_norm: bool = False
     given_norm: Scalar = 0.0
     max_norm: Scalar = math.inf
+    order: float = 2.0
 
 
 class GroupSettings(NamedTuple):
     hypers: tuple[Scalar, ...] = ()  # what the rule's `prepare` takes
     sign: float = 1.0
+    clip_value: float = math.inf
+    ratio: float = math.inf  # a unit's norm is held to ratio * max(its weights' norm, floor)
+    floor: float = 1.0
 
 
 def write_settings(
@@ -39,7 +43,7 @@ def write_settings(
     host.fill(0)
     values, live = host.view(np.float64), []
     for index, group in enumerate(groups):
-        row = [*step, group.sign, *group.hypers]
+        row = [*step, *group[1:], *group.hypers]
         for column, value in enumerate(row):
             if not isinstance(value, torch.Tensor):
                 continue

@@ -9,6 +9,10 @@ from mpt.kernels.layout import DTYPES
 
 Layout = tuple[torch.Size, tuple[int, ...]]  # shape and strides
 
+# A tensor whose storage was freed has its offset for an address. Hardly any real memory lies this low, so only
+# such addresses need a closer look.
+LOW_ADDRESS = 1 << 40
+
 
 def check(tensor: torch.Tensor, name: str) -> None:
     """Raises unless kernels can reach `tensor`, directly or through a copy."""
@@ -69,9 +73,13 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
-def layout_of(tensor: torch.Tensor) -> Layout:
-    """The dense layout in which kernels see a tensor: its own, or else that of a contiguous copy."""
-    dense = tensor if is_dense(tensor) else torch.empty(tensor.shape, device="meta")
+def layout_of(tensor: torch.Tensor, by_units: bool = False) -> Layout:
+    """The dense layout in which kernels see a tensor: its own, or else that of a contiguous copy.
+
+    `by_units` asks that each index of dimension 0 be one run of memory, as it is in channels-last too.
+    """
+    in_runs = not by_units or tensor.ndim < 2 or len(tensor) < 2 or tensor.stride(0) == tensor.shape[1:].numel()
+    dense = tensor if in_runs and is_dense(tensor) else torch.empty(tensor.shape, device="meta")
     return tensor.shape, dense.stride()
 
 
@@ -106,12 +114,13 @@ def _reach(tensor: torch.Tensor) -> tuple[int, bool]:
     return reach * tensor.itemsize, distinct
 
 
-def check_disjoint(targets: Sequence[torch.Tensor], name: Callable[[int], str]) -> None:
-    """Raises if two elements that are about to be written are the same memory."""
+def check_disjoint(targets: Sequence[torch.Tensor], name: Callable[[int], str], written: int | None = None) -> None:
+    """Raises if memory that is about to be written appears twice. By default all tensors are, else the first few."""
+    written = len(targets) if written is None else written
     ranges = []
     for index, tensor in enumerate(targets):
         reach, distinct = _reach(tensor)
-        if not distinct and _offsets(tensor).unique().numel() < tensor.numel():
+        if not distinct and index < written and _offsets(tensor).unique().numel() < tensor.numel():
             raise ValueError(f"{name(index)} has elements that share memory (it is expanded); clone it")
         if reach:
             ranges.append((tensor.data_ptr(), tensor.data_ptr() + reach, index))
@@ -119,7 +128,7 @@ def check_disjoint(targets: Sequence[torch.Tensor], name: Callable[[int], str]) 
     for start, end, index in sorted(ranges):
         open_ranges = [(stop, other) for stop, other in open_ranges if stop > start]
         for _, other in open_ranges:
-            if _share_elements(targets[other], targets[index]):
+            if min(index, other) < written and _share_elements(targets[other], targets[index]):
                 raise ValueError(
                     f"{name(min(index, other))} and {name(max(index, other))} overlap in memory; "
                     "to tie them, use the same tensor object for both, and otherwise clone one"

@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 
 import torch
 
-from mpt.kernels.layout import Span, Table, Variant
+from mpt.kernels.layout import Gauge, Span, Table, Variant
 
 
 class Backend(Protocol):
@@ -17,17 +17,17 @@ class Backend(Protocol):
     def warm_up(
         self,
         table: Table,
-        measures: Iterable[tuple[int, Span]],
+        measures: Iterable[tuple[Gauge, Span]],
         updates: Iterable[tuple[Variant, Span]],
         capturing: bool,
     ) -> None:
         """Tunes and compiles ahead, so that a step is not interrupted half done."""
 
-    def measure(self, table: Table, dtype: int, span: Span) -> None:
-        """Writes each chunk's sum of squared gradients to `table.partials`."""
+    def measure(self, table: Table, gauge: Gauge, span: Span) -> None:
+        """Writes `table.partials` and, for units, `table.factors` or `table.pieces`."""
 
     def decide(self, table: Table, prepare: Callable[..., Any], totals: torch.Tensor) -> None:
-        """Sums `totals`; writes norm, status and coefficients; counts the step."""
+        """Sums `totals`, which is laid out like the partials; writes norm, status and coefficients; counts the step."""
 
     def update(self, table: Table, variant: Variant, span: Span) -> None:
         """Applies the rule to every active tensor."""

@@ -3,12 +3,15 @@
 from mpt.kernels.layout import (
     ALARM_STREAK,
     ALARMS,
-    CHECKS,
+    CHECK,
     GIVEN_NORM,
     HAS_NORM,
+    IDLE,
+    IGNORE,
     MAX_NORM,
     OVERFLOW,
     SCALE,
+    SKIP,
     SKIPS,
     STREAK,
 )
@@ -17,22 +20,30 @@ from mpt.kernels.primitives import INF, Lanes, Several, div, magnitude, single, 
 FP32_MAX = 3.4028234663852886e38
 
 
-def judge(total: Lanes, s: Several) -> Several:
-    """From the scaled gradients' sum of squares and the step's settings: norm, skip, unscale, clip factor."""
+def judge(raw: Lanes, clipped: Lanes, s: Several) -> Several:
+    """From the totals of the scaled gradients and the step's settings: norm, skip, unscale and clip factor."""
     unscale = div(1.0, s[SCALE])
-    exact = where(s[HAS_NORM] != 0.0, s[GIVEN_NORM], sqrt(total) * unscale)
-    norm = single(exact)
+    norm = single(where(s[HAS_NORM] != 0.0, s[GIVEN_NORM], sqrt(raw) * unscale))
     finite = magnitude(norm) < INF
-    skip = (s[OVERFLOW] != 0.0) | where(finite, False, s[CHECKS] != 0.0)
-    # The clip uses the norm as the user sees it, so that handing that norm back in gives the same bits.
-    seen = where(finite, norm, exact)
-    return norm, skip, unscale, where(seen > s[MAX_NORM], div(s[MAX_NORM], seen), 1.0)
+    # The clip uses a norm as the user sees it, so that handing that norm back in gives the same bits.
+    exact = where(s[HAS_NORM] != 0.0, s[GIVEN_NORM], sqrt(clipped) * unscale)
+    seen = where(magnitude(single(exact)) < INF, single(exact), exact)
+    clips = (seen > s[MAX_NORM]) & (finite | (s[CHECK] == IGNORE))
+    skip = (s[OVERFLOW] != 0.0) | where(finite, False, s[CHECK] == SKIP) | where(clips, False, s[CHECK] == IDLE)
+    return norm, skip, unscale, where(clips, div(s[MAX_NORM], seen), 1.0)
 
 
-def gradient_coefs(unscale: Lanes, factor: Lanes, sign: Lanes) -> Several:
-    """UNSCALE, COARSE and FACTOR. A clip factor too small for fp32 is applied in two parts."""
+def judge_unit(squares: Lanes, weight_squares: Lanes, ratio: Lanes, floor: Lanes, scale: Lanes) -> Several:
+    """A unit's factor, and its scaled sum of squares after that. A norm that is not finite in fp32 leaves it alone."""
+    allowed = ratio * scale * ratio * scale * where(weight_squares < floor * floor, floor * floor, weight_squares)
+    clips = (squares > allowed) & (squares <= scale * FP32_MAX * scale * FP32_MAX)
+    return where(clips, sqrt(div(allowed, squares)), 1.0), where(clips, allowed, squares)
+
+
+def gradient_coefs(unscale: Lanes, factor: Lanes, sign: Lanes, limit: Lanes) -> Several:
+    """UNSCALE, LIMIT, COARSE and FACTOR. A clip factor too small for fp32 is applied in two parts."""
     coarse = where(factor < 2.0**-100, 2.0**-80, 1.0)
-    return unscale, coarse, div(factor, coarse) * sign
+    return unscale, limit, coarse, div(factor, coarse) * sign
 
 
 def is_at_fault(partial: Lanes, total: Lanes, chunks: Lanes, unscale: Lanes) -> Lanes:

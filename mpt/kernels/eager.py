@@ -1,14 +1,16 @@
-"""`formats` on torch tensors, for the cold paths that read or set one parameter's master."""
+"""Shared code on torch tensors: for reading or setting one parameter's master, and for a few long units."""
 
 import torch
 
-from mpt.kernels import formats
+from mpt.kernels import decisions, formats
 from mpt.kernels.layout import DTYPES, FULL, PLAIN, SPLIT
 from mpt.kernels.primitives import Binder
 
 _bind = Binder(
     {
         "where": torch.where,
+        "sqrt": torch.sqrt,
+        "div": torch.div,
         "magnitude": torch.abs,
         "as_bits": lambda value: value.view(torch.int32),
         "as_float": lambda bits: bits.view(torch.float32),
@@ -17,6 +19,7 @@ _bind = Binder(
     }
 )
 _read, _write = _bind(formats.read_master), _bind(formats.write_master)
+judge_unit = _bind(decisions.judge_unit)
 
 
 def _format(extra: torch.Tensor | None) -> int:

@@ -1,6 +1,6 @@
 """How fp32 values are stored in fewer bits. bf16 goes through integers, which every back end gets right."""
 
-from mpt.kernels.layout import BF16, FP16, FULL, SPLIT
+from mpt.kernels.layout import BF16, FP16, FULL, OWNED, SPLIT
 from mpt.kernels.primitives import INF, Const, Lanes, as_bits, as_float, from_half, magnitude, to_half, where
 
 QUIET_NAN = 0x7FC00000
@@ -34,7 +34,7 @@ def narrow(value: Lanes, dtype: Const) -> Lanes:
 
 
 def read_master(weight: Lanes, extra: Lanes, dtype: Const, master: Const) -> Lanes:
-    """The fp32 value of a weight. The weight is the truth: something else may have written it."""
+    """The fp32 value of a weight. Unless the master is OWNED, the weight is the truth: anything may write it."""
     value = widen(weight, dtype)
     if master == SPLIT:
         # A remainder left from before such a write must not turn a zero into a NaN, or an inf into a number.
@@ -42,6 +42,8 @@ def read_master(weight: Lanes, extra: Lanes, dtype: Const, master: Const) -> Lan
         value = where((joined == joined) & (magnitude(value) < INF), joined, value)
     elif master == FULL:
         value = where(narrow(extra, dtype) == weight, extra, value)
+    elif master == OWNED:
+        value = extra
     return value
 
 

@@ -7,7 +7,7 @@ So it must keep to what all of them accept: arithmetic, tuples, and `if` on comp
 
 import dis
 from collections.abc import Callable, Mapping
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 Lanes = Any  # a block in Triton, a vector or a scalar in Numba, a tensor in torch
@@ -28,12 +28,19 @@ single: Callable[[Lanes], Lanes]  # float64 rounded to the nearest fp32 value, a
 power: Callable[[Lanes, Lanes], Lanes]  # float64 to a whole power, by squaring: `pow` differs by platform
 load: Callable[[Lanes, Const, Any], Lanes]  # (address, element type, tile)
 store: Callable[[Lanes, Const, Any, Lanes], None]  # (address, element type, tile, value)
+store_if: Callable[[Lanes, Lanes, Const, Any, Lanes], None]  # the same, at least in the lanes of a condition
+load_factors: Callable[[Any, Several, Any], Lanes]  # (`Table.factors`, row, tile): each element's unit's factor
 
 sqrt = div = where = magnitude = as_bits = as_float = from_half = to_half = NotImplemented
-single = power = load = store = NotImplemented
+single = power = load = store = store_if = load_factors = NotImplemented
 
 # Stands for a module-level name whose value differs for each compiled variant.
 PER_VARIANT: Any = NotImplemented
+
+
+def _globals_read(code: CodeType) -> set[str]:
+    own = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    return own.union(*(_globals_read(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 class Binder:
@@ -53,8 +60,7 @@ class Binder:
 
     def __call__(self, function: Any) -> Any:
         scope = {**function.__globals__, **self._names}
-        read = {step.argval for step in dis.get_instructions(function) if step.opname == "LOAD_GLOBAL"}
-        for name in read & scope.keys():
+        for name in _globals_read(function.__code__) & scope.keys():
             scope[name] = self._resolve(scope[name])
         copy = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
         copy.__annotations__, copy.__kwdefaults__ = function.__annotations__, function.__kwdefaults__

@@ -5,8 +5,8 @@ hyperparameters into coefficients. `apply(w, g, moments, c)` runs in fp32 on eve
 already unscaled and clipped, and returns the new weight and moments.
 """
 
-from mpt.kernels.layout import Rule
-from mpt.kernels.primitives import Lanes, Several, div, power, sqrt, where
+from mpt.kernels.layout import GRAD, Rule
+from mpt.kernels.primitives import Lanes, Several, as_bits, as_float, div, power, sqrt, where
 
 
 def with_l2(g: Lanes, w: Lanes, l2: Lanes) -> Lanes:
@@ -69,8 +69,29 @@ def divide(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
     return div(g, c[0]), moments
 
 
+def copy(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
+    return g, moments
+
+
+def shrink(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
+    """`copy`, for a clip in place."""
+    return g, moments
+
+
+def add(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
+    return w + g, moments
+
+
+def zero(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
+    return as_float(as_bits(g) & 0), moments
+
+
 SGD = Rule(sgd, prepare_sgd)
 SGD_MOMENTUM = Rule(sgd_momentum, prepare_sgd, moments=1)
 ADAM = Rule(adam, prepare_adam, moments=2)
 AMSGRAD = Rule(amsgrad, prepare_adam, moments=3)
-DIVIDE = Rule(divide, prepare_operand, reports=True)
+DIVIDE = Rule(divide, prepare_operand, reads=(GRAD,), reports=True)
+COPY = Rule(copy, prepare_operand, reads=(GRAD,))
+SHRINK = Rule(shrink, prepare_operand, reads=(GRAD,), spares=True)
+ADD = Rule(add, prepare_operand)
+ZERO = Rule(zero, prepare_operand, reads=())

@@ -8,6 +8,7 @@ from mpt.kernels.layout import (
     FACTOR,
     FP32,
     GRAD,
+    LIMIT,
     MASTER,
     MOMENT,
     PLAIN,
@@ -16,9 +17,9 @@ from mpt.kernels.layout import (
     WEIGHT,
     Variant,
 )
-from mpt.kernels.primitives import PER_VARIANT, Lanes, Several, load, store
+from mpt.kernels.primitives import PER_VARIANT, Lanes, Several, load, load_factors, magnitude, store, store_if, where
 
-apply_rule = GRAD_DTYPE = WEIGHT_DTYPE = MASTER_FORMAT = EXTRA_DTYPE = MOMENTS = PER_VARIANT
+apply_rule = GRAD_DTYPE = WEIGHT_DTYPE = MASTER_FORMAT = EXTRA_DTYPE = MOMENTS = HAS_UNITS = SPARES = PER_VARIANT
 
 
 def constants(variant: Variant) -> dict[str, Any]:
@@ -29,12 +30,22 @@ def constants(variant: Variant) -> dict[str, Any]:
         "MASTER_FORMAT": variant.master,
         "EXTRA_DTYPE": variant.streams.get(MASTER, FP32),
         "MOMENTS": variant.rule.moments,
+        "HAS_UNITS": variant.units,
         "REPORTS": variant.rule.reports,
+        "SPARES": variant.rule.spares,
     }
 
 
-def update_tile(row: Several, coefs: Several, tile: Several, grad_tile: Several) -> Lanes:
-    """Returns the new fp32 weights. The gradient has a tile of its own because it may be less aligned."""
+def clamp(g: Lanes, limit: Lanes) -> Lanes:
+    """A NaN stays one."""
+    return where(g > limit, limit, where(g < 0.0 - limit, 0.0 - limit, g))
+
+
+def update_tile(row: Several, coefs: Several, factors: Lanes, tile: Several, grad_tile: Several) -> Lanes:
+    """Returns the new fp32 weights. The gradient has a tile of its own because it may be less aligned.
+
+    The compilers drop whatever loads the result does not depend on.
+    """
     grad = load(row[GRAD], GRAD_DTYPE, grad_tile)
     weight = load(row[WEIGHT], WEIGHT_DTYPE, tile)
     extra = weight if MASTER_FORMAT == PLAIN else load(row[MASTER], EXTRA_DTYPE, tile)
@@ -42,12 +53,18 @@ def update_tile(row: Several, coefs: Several, tile: Several, grad_tile: Several)
     for k in range(MOMENTS):
         moments = moments + (load(row[MOMENT + k], FP32, tile),)  # noqa: RUF005
 
-    g = widen(grad, GRAD_DTYPE) * coefs[UNSCALE] * coefs[COARSE] * coefs[FACTOR]
+    g = clamp(widen(grad, GRAD_DTYPE) * coefs[UNSCALE], coefs[LIMIT])
+    if HAS_UNITS:
+        g = g * load_factors(factors, row, tile)
+    g = g * coefs[COARSE] * coefs[FACTOR]
     w = read_master(weight, extra, WEIGHT_DTYPE, MASTER_FORMAT)
     w, moments = apply_rule(w, g, moments, coefs[RULE_COEF:])
     weight, extra = write_master(w, WEIGHT_DTYPE, MASTER_FORMAT)
 
-    store(row[WEIGHT], WEIGHT_DTYPE, tile, weight)
+    if SPARES:
+        store_if(magnitude(w) < magnitude(widen(grad, GRAD_DTYPE)), row[WEIGHT], WEIGHT_DTYPE, tile, weight)
+    else:
+        store(row[WEIGHT], WEIGHT_DTYPE, tile, weight)
     if MASTER_FORMAT != PLAIN:
         store(row[MASTER], EXTRA_DTYPE, tile, extra)
     for k in range(MOMENTS):

@@ -39,6 +39,9 @@ class Adam(FusedOptimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = True,
         master: str = "auto",
+        clip_value: float | None = None,
+        adaptive_clip: float | None = None,
+        adaptive_clip_eps: float = 1e-3,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -53,6 +56,9 @@ class Adam(FusedOptimizer):
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
             "master": master,
+            "clip_value": clip_value,
+            "adaptive_clip": adaptive_clip,
+            "adaptive_clip_eps": adaptive_clip_eps,
         }
         super().__init__(params, defaults, max_grad_norm, skip_nonfinite)
 
@@ -91,6 +97,9 @@ class AdamW(Adam):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = True,
         master: str = "auto",
+        clip_value: float | None = None,
+        adaptive_clip: float | None = None,
+        adaptive_clip_eps: float = 1e-3,
     ) -> None:
         super().__init__(
             params,
@@ -108,6 +117,9 @@ class AdamW(Adam):
             max_grad_norm=max_grad_norm,
             skip_nonfinite=skip_nonfinite,
             master=master,
+            clip_value=clip_value,
+            adaptive_clip=adaptive_clip,
+            adaptive_clip_eps=adaptive_clip_eps,
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -11,13 +11,14 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from mpt.engine import tensors, transfer
+from mpt.engine.batch import Phases
 from mpt.engine.ledger import Ledger
 from mpt.engine.settings import GroupSettings, Scalar, StepSettings
 from mpt.kernels import eager
-from mpt.kernels.layout import ALARM_STREAK, Rule
+from mpt.kernels.layout import ALARM_STREAK, IGNORE, SKIP, Rule
 from mpt.optim import checkpoint
 from mpt.optim.binding import Binding
-from mpt.optim.options import Group, Member, Plan, master_mode, members
+from mpt.optim.options import Group, Member, Plan, clip_settings, master_mode, members
 from mpt.optim.state import Store, extra_of, need_of, read_master
 from mpt.optim.watch import ParamState, State
 
@@ -79,12 +80,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         plans, groups = self._read(self.param_groups)
         binding, grads = self._bind(plans)
         capturing = binding.batch.is_capturing()
-        measures = grad_norm is None and (settings.checks or self.max_grad_norm is not None)
+        measures = grad_norm is None and (settings.check == SKIP or self.max_grad_norm is not None)
 
         with binding.aimed_at(grads) as batch:
-            batch.configure(settings, groups, measures, capturing)
-            if measures:
-                batch.measure()
+            batch.configure(settings, groups, Phases(measures), capturing)
+            batch.measure()
             batch.decide(plans[0].rule.prepare)
             batch.update()
 
@@ -106,15 +106,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         return StepSettings(
             scale=1.0 if scale is None else scale,
             overflow=0.0 if overflow is None else overflow,
-            checks=bool(self.skip_nonfinite) or scale is not None or overflow is not None,
+            check=SKIP if self.skip_nonfinite or scale is not None or overflow is not None else IGNORE,
             has_norm=grad_norm is not None,
             given_norm=0.0 if grad_norm is None else grad_norm,
             max_norm=math.inf if self.max_grad_norm is None else self.max_grad_norm,
         )
 
     def _read(self, groups: list[Group]) -> tuple[list[Plan], list[GroupSettings]]:
-        plans = [Plan(*self._rule(group), master_mode(group)) for group in groups]
-        return plans, [GroupSettings(self._hypers(group), -1.0 if group["maximize"] else 1.0) for group in groups]
+        plans, settings = [], []
+        for group in groups:
+            value, ratio, floor = clip_settings(group)
+            plans.append(Plan(*self._rule(group), master_mode(group), value < math.inf, ratio < math.inf))
+            settings.append(GroupSettings(self._hypers(group), -1.0 if group["maximize"] else 1.0, value, ratio, floor))
+        return plans, settings
 
     def _bind(self, plans: list[Plan]) -> tuple[Binding, list[torch.Tensor]]:
         binding = self._binding

@@ -14,17 +14,31 @@ import numpy as np
 import torch
 
 from mpt.engine import tensors
-from mpt.engine.batch import Batch, Entry
+from mpt.engine.batch import Batch
 from mpt.engine.guard import Guard
 from mpt.engine.ledger import Ledger
-from mpt.kernels.layout import ABSENT, DTYPES, GRAD, MASTER, MAX_MOMENTS, MOMENT, STEP, WEIGHT, Variant
+from mpt.engine.part import Entry
+from mpt.engine.units import unit_length
+from mpt.kernels.layout import (
+    ABSENT,
+    DTYPES,
+    GRAD,
+    MASTER,
+    MAX_MOMENTS,
+    MOMENT,
+    REFERENCE,
+    SQUARES,
+    STEP,
+    UNITS,
+    WEIGHT,
+    Gauge,
+    Variant,
+)
 from mpt.optim.options import Group, Member, Plan, members
 from mpt.optim.state import Store, extra_of, need_of
 from mpt.optim.watch import Watch
 
 _address = torch.Tensor.data_ptr
-# A tensor whose storage was freed has its offset for an address. Hardly any real memory lies this low.
-_LOW_ADDRESS = 1 << 40
 
 
 def _listed(groups: list[Group]) -> list[torch.Tensor]:
@@ -61,7 +75,8 @@ class Binding:
         self._members = _select(everyone, plans, state, store)
         self._params = [member.param for member in self._members]
         needs = [need_of(member, plans[member.group]) for member in self._members]
-        entries = [_entry(member, plans[member.group]) for member in self._members]
+        clamps = any(plan.clamps for plan in plans)  # then all do, with no limit if need be, in one launch
+        entries = [_entry(member, plans[member.group], clamps) for member in self._members]
         home = everyone[0].param.device if everyone else torch.device("cpu")
         with torch.inference_mode(False):
             self.batch = Batch(entries, len(groups), ledger, home)
@@ -75,16 +90,22 @@ class Binding:
         bound = set(map(id, self._params))
         self._unbound = [member.param for member in everyone if id(member.param) not in bound]
         self._param_guard, self._weights = Guard(self._params), list(map(_address, self._params))
-        self._layouts = [tensors.layout_of(param) for param in self._params]
-        self._scattered = [row for row, param in enumerate(self._params) if not tensors.is_dense(param)]
+        self._layouts = [need.layout for need in needs]
+        self._scattered = [
+            row for row, param in enumerate(self._params) if not tensors.has_layout(param, needs[row].layout)
+        ]
         self._grad_dtypes = [entry.variant.grad for entry in entries]
         self._present: list[bool] | None = None
         self._addresses: list[int] | None = None
         self._point_at_state([state[param] for param in self._params])
         self._state = Watch(state, [state[need.member.param][key] for need in needs for key in need.dtypes])
 
+    def _point_at_weights(self, addresses: list[int]) -> None:
+        self.batch.point(WEIGHT, addresses)
+        self.batch.point(REFERENCE, addresses)
+
     def _point_at_state(self, states: list[dict[str, Any]]) -> None:
-        self.batch.point(WEIGHT, self._weights)
+        self._point_at_weights(self._weights)
         self.batch.point(STEP, [_address(state["step"]) for state in states])
         extras = map(extra_of, self._params, states)
         self.batch.point(MASTER, [0 if extra is None else _address(extra) for extra in extras])
@@ -131,7 +152,7 @@ class Binding:
         if (addresses := list(map(_address, grads))) != self._addresses:
             column = np.full(len(self._params), ABSENT, np.int64)
             column[self._rows] = addresses
-            for k in np.flatnonzero(column[self._rows] < _LOW_ADDRESS).tolist():
+            for k in np.flatnonzero(column[self._rows] < tensors.LOW_ADDRESS).tolist():
                 _check_gradient(self._members[self._rows[k]], grads[k])
             self.batch.point(GRAD, column)
             self._addresses = addresses
@@ -141,7 +162,7 @@ class Binding:
             if self._params[row].grad is not None
         }
         if copies:
-            self.batch.point(WEIGHT, [_address(copies.get(row, p)) for row, p in enumerate(self._params)])
+            self._point_at_weights([_address(copies.get(row, p)) for row, p in enumerate(self._params)])
 
         yield self.batch
 
@@ -151,9 +172,12 @@ class Binding:
         self._state.mark_written()
 
 
-def _entry(member: Member, plan: Plan) -> Entry:
+def _entry(member: Member, plan: Plan, clamps: bool) -> Entry:
     param = member.param
     grad_dtype = param.grad.dtype if param.grad is not None else param.grad_dtype or param.dtype
     weight = DTYPES[param.dtype]
-    variant = Variant(plan.rule, DTYPES.get(grad_dtype, weight), weight, plan.master_format(param.dtype, member.name))
-    return Entry(param.device, variant, param.numel(), member.group, member.position)
+    grad = DTYPES.get(grad_dtype, weight)
+    variant = Variant(plan.rule, grad, weight, plan.master_format(param.dtype, member.name), plan.by_units)
+    gauge = Gauge(grad, UNITS, clamps, weight) if plan.by_units else Gauge(grad, SQUARES, clamps)
+    unit = unit_length(param) if plan.by_units else 0
+    return Entry(param.device, variant, gauge, param.numel(), member.group, member.position, unit)

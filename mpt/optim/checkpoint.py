@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from mpt.engine import tensors
 from mpt.optim.options import Group, Member, Plan, members
 from mpt.optim.state import EXTRA_DTYPES, Need, Store, Values, check_value, extra_of
 from mpt.optim.watch import State
@@ -72,7 +73,7 @@ def read_state(own: list[Group], current: Any, checkpoint: dict[str, Any], plans
             dtypes = dict.fromkeys(("step", *plans[member.group].moments), torch.float32)
             # A master keeps its format until the next step: converting needs the weight, which may load later.
             dtypes.update((key, dtype) for key, dtype in EXTRA_DTYPES.items() if key in saved)
-            needs.append(Need(member, dtypes))
+            needs.append(Need(member, dtypes, tensors.layout_of(member.param, plans[member.group].by_units)))
             states.append({key: _adopt(member, key, value, dtypes, store) for key, value in saved.items()})
     params = (need.member.param for need in needs)
     return State(dict, zip(params, store.rehouse(needs, states), strict=True))

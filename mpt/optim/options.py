@@ -19,6 +19,8 @@ class Plan(NamedTuple):
     rule: Rule
     moments: tuple[str, ...]  # their keys in `state`
     master: str
+    clamps: bool
+    by_units: bool
 
     def master_format(self, dtype: torch.dtype, name: str) -> int:
         if dtype == torch.float32:
@@ -71,6 +73,20 @@ def number(value: Any, name: str, low: float = 0.0, below: float = math.inf) -> 
         allowed = f"in [{low:g}, {below:g})" if below < math.inf else f"of at least {low:g}"
         raise ValueError(f"Invalid {name}: {plain}; use a finite value {allowed}")
     return value
+
+
+def clip_settings(group: Group) -> tuple[float, float, float]:
+    """The last three of `GroupSettings`."""
+    limits = []
+    for key in ("clip_value", "adaptive_clip", "adaptive_clip_eps"):
+        value, optional = group[key], key != "adaptive_clip_eps"
+        if not isinstance(value, numbers.Real) and not (optional and value is None):
+            raise TypeError(f"Invalid {key}: {value!r}; pass a number")
+        if value is not None and not (value > 0 if optional else 0 <= value < math.inf):
+            remedy = "a positive number, or None not to clip" if optional else "a finite number of at least 0"
+            raise ValueError(f"Invalid {key}: {value}; use {remedy}")
+        limits.append(math.inf if value is None else float(value))
+    return limits[0], limits[1], limits[2]
 
 
 def master_mode(group: Group) -> str:

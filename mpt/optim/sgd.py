@@ -42,6 +42,9 @@ class SGD(FusedOptimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = True,
         master: str = "auto",
+        clip_value: float | None = None,
+        adaptive_clip: float | None = None,
+        adaptive_clip_eps: float = 1e-3,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -54,6 +57,9 @@ class SGD(FusedOptimizer):
             "differentiable": differentiable,
             "fused": fused,
             "master": master,
+            "clip_value": clip_value,
+            "adaptive_clip": adaptive_clip,
+            "adaptive_clip_eps": adaptive_clip_eps,
         }
         # Only here, as in torch: a schedule may take the momentum through zero later.
         if nesterov and (_is_zero(momentum) or not _is_zero(dampening)):

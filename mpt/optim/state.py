@@ -25,13 +25,14 @@ class Need(NamedTuple):
 
     member: Member
     dtypes: dict[str, torch.dtype]
+    layout: Layout
 
 
 def need_of(member: Member, plan: Plan) -> Need:
     dtypes = dict.fromkeys(("step", *plan.moments), torch.float32)
     if (master := plan.master_format(member.param.dtype, member.name)) != PLAIN:
         dtypes.update([EXTRAS[master]])
-    return Need(member, dtypes)
+    return Need(member, dtypes, tensors.layout_of(member.param, plan.by_units))
 
 
 def extra_of(param: torch.Tensor, state: Values) -> torch.Tensor | None:
@@ -94,14 +95,13 @@ class Store:
     def misfits(self, need: Need, state: Values) -> list[str]:
         """The keys for which `state` holds nothing that kernels can use as it is."""
         param = need.member.param
-        layout = tensors.layout_of(param)
 
         def fits(key: str, view: torch.Tensor | None) -> bool:
             return (
                 view is not None
                 and id(view) == id(state.get(key))
                 and (view.dtype, view.device) == (need.dtypes[key], param.device)
-                and tensors.has_layout(view, _SCALAR if key == "step" else layout)
+                and tensors.has_layout(view, _SCALAR if key == "step" else need.layout)
                 and tensors.has_memory(view)
             )
 
@@ -123,7 +123,7 @@ class Store:
         with torch.inference_mode(False), torch.no_grad():
             for (key, dtype, device), indices in wanted.items():
                 params = [needs[index].member.param for index in indices]
-                layouts = [_SCALAR if key == "step" else tensors.layout_of(param) for param in params]
+                layouts = [_SCALAR if key == "step" else needs[index].layout for index in indices]
                 for index, param, view in zip(
                     indices, params, buffers.allocate(layouts, dtype, device)[1], strict=True
                 ):

@@ -172,6 +172,11 @@ def integer(name, kind):
     return _uniform(_INTEGER[name], kind, _INTEGER[name].nin)
 
 
+@operation(r"(min|max)\.relu\.s32")
+def rectified(name):
+    return _uniform(lambda a, b: np.maximum(_INTEGER[name](a, b), 0), "s32", 2)
+
+
 @operation(rf"div\.{INT}")
 def integer_division(kind):
     return _uniform(lambda a, b: (a - np.fmod(a, b)) // b, kind, 2)

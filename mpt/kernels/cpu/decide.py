@@ -8,21 +8,22 @@ import numpy as np
 import torch
 
 from mpt.kernels.cpu import threads
-from mpt.kernels.cpu.jit import Pointer, compile_kernel, doubles, floats, int32s, int64s
+from mpt.kernels.cpu.jit import Pointer, compile_kernel, doubles, floats, int32s, int64s, setting
 from mpt.kernels.decisions import gradient_coefs, is_at_fault, judge, tally
 from mpt.kernels.layout import (
     ABSENT,
     ACTIVE,
     BLAME,
-    COARSE,
+    CLIP_VALUE,
+    CLIPPED,
     COEFS,
     COLUMNS,
-    FACTOR,
     GRAD,
     GROUP,
     HYPER,
     INDEX,
-    RULE_COEF,
+    PARTIALS,
+    RAW,
     SETTINGS,
     SIGN,
     SKIPS,
@@ -30,7 +31,7 @@ from mpt.kernels.layout import (
     UNSCALE,
     Table,
 )
-from mpt.kernels.primitives import PER_VARIANT
+from mpt.kernels.primitives import INF, PER_VARIANT
 
 prepare_rule = PER_VARIANT
 
@@ -38,10 +39,8 @@ prepare_rule = PER_VARIANT
 def resolve_settings(settings: int, groups: int) -> None:
     """Overwrites the value of each setting that has an address with what stands there now."""
     for group in range(groups):
-        row = settings + 16 * SETTINGS * group
         for k in range(SETTINGS):
-            if int64s(row)[SETTINGS + k] != 0:
-                doubles(row)[k] = floats(int64s(row)[SETTINGS + k])[0]
+            doubles(settings + 16 * SETTINGS * group)[k] = setting(settings, group, k)
 
 
 def _decide(arguments: Pointer) -> None:
@@ -50,16 +49,17 @@ def _decide(arguments: Pointer) -> None:
     row_count, chunks, total_count = arguments[8], arguments[9], arguments[10]
     resolve_settings(settings, arguments[11])
 
-    total = 0.0
+    total = clipped = 0.0
     for k in range(total_count):
-        total += totals[k]
-    norm, skip, unscale, factor = judge(total, doubles(settings))
+        total += totals[PARTIALS * k + RAW]
+        clipped += totals[PARTIALS * k + CLIPPED]
+    norm, skip, unscale, factor = judge(total, clipped, doubles(settings))
     floats(arguments[6])[0] = norm
     for k, value in enumerate(tally(skip, status)):
         status[k] = value
-    if skip and total_count > 0:
+    if skip and total_count > 0 and not norm < INF:
         for chunk in range(chunks):
-            if is_at_fault(partials[chunk], total, chunks, unscale):
+            if is_at_fault(partials[PARTIALS * chunk + RAW], total, chunks, unscale):
                 status[BLAME + int64s(rows)[COLUMNS * owners[chunk] + INDEX]] = status[SKIPS]
 
     for index in range(row_count):
@@ -72,9 +72,9 @@ def _decide(arguments: Pointer) -> None:
                 floats(row[STEP])[0] += np.float32(1)
                 step = int(floats(row[STEP])[0])
             group = settings + 16 * SETTINGS * row[GROUP]
-            coefs[UNSCALE], coefs[COARSE], coefs[FACTOR] = gradient_coefs(unscale, factor, doubles(group)[SIGN])
-            for k, value in enumerate(prepare_rule(doubles(group + 8 * HYPER), step)):
-                coefs[RULE_COEF + k] = value
+            common = gradient_coefs(unscale, factor, doubles(group)[SIGN], doubles(group)[CLIP_VALUE])
+            for k, value in enumerate(common + prepare_rule(doubles(group + 8 * HYPER), step)):
+                coefs[UNSCALE + k] = value
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from mpt.kernels.cpu.threads import Kernel
-from mpt.kernels.layout import CHUNK, FIRST_CHUNK, NUMEL
+from mpt.kernels.layout import CHUNK, FIRST_CHUNK, NUMEL, SETTINGS
 from mpt.kernels.primitives import Binder
 
 Pointer = Any
@@ -53,6 +53,12 @@ def extent(row: Pointer, chunk: int) -> tuple[int, int]:
     """The elements of a tensor that one of its chunks covers."""
     start = (chunk - row[FIRST_CHUNK]) * CHUNK
     return start, min(start + CHUNK, row[NUMEL])
+
+
+def setting(settings: int, group: int, which: int) -> float:
+    row = settings + 16 * SETTINGS * group
+    address = int64s(row)[SETTINGS + which]
+    return doubles(row)[which] if address == 0 else np.float64(floats(address)[0])
 
 
 def _power(base: float, exponent: int) -> float:

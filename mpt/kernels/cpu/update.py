@@ -6,24 +6,36 @@ from collections.abc import Iterable
 from mpt.kernels.cpu import threads, vectors
 from mpt.kernels.cpu.jit import Pointer, claim, compile_kernel, extent, floats, int32s, int64s
 from mpt.kernels.cpu.vectors import F32, I64, Tile, Vector
-from mpt.kernels.layout import ACTIVE, COEFS, COLUMNS, NONFINITE, Span, Table, Variant
-from mpt.kernels.primitives import PER_VARIANT
+from mpt.kernels.layout import ACTIVE, COEFS, COLUMNS, GRAD, NONFINITE, WEIGHT, Gauge, Span, Table, Variant
+from mpt.kernels.primitives import PER_VARIANT, where
 from mpt.kernels.tile import constants, update_tile
 
-update_chunk = REPORTS = PER_VARIANT
+update_chunk = REPORTS = READS = BYPASSES = PER_VARIANT
 
 _LANES = 32  # one cache line of each 16-bit stream
 _AHEAD = 512  # elements; without software prefetch this pass takes 1.3 times as long on Zen 5
+_BEYOND_CACHE = 32 << 20  # bytes
 
 
-def _update_range(row_at: Vector, coefs_at: Vector, status: Vector, start: Vector, stop: Vector) -> None:
-    row, coefs = vectors.read_tuple(row_at, I64, COLUMNS), vectors.read_tuple(coefs_at, F32, COEFS)
-    for tile in vectors.tiles(start, stop, _LANES, _AHEAD):
-        written = update_tile(row, coefs, tile, tile)
-        if REPORTS:
-            with vectors.only_if(written - written != 0.0):
-                flag = Tile(vectors.constant(status, I64, NONFINITE), 1)
-                vectors.write(status, flag, vectors.constant(status, I64, 1))
+def _update_range(at: Vector, coefs_at: Vector, factors: Vector, status: Vector, start: Vector, stop: Vector) -> None:
+    row, coefs = vectors.read_tuple(at, I64, COLUMNS), vectors.read_tuple(coefs_at, F32, COEFS)
+
+    def sweep(start: Vector, stop: Vector, bypasses: bool) -> None:
+        # A prefetch is never dropped as a load is, so only what is really read gets one.
+        for tile in vectors.tiles(start, stop, _LANES, _AHEAD if WEIGHT in READS else 0, bypasses):
+            grad_tile = tile._replace(ahead=_AHEAD if GRAD in READS and tile.lanes > 1 else 0)
+            written = update_tile(row, coefs, factors, tile, grad_tile)
+            if REPORTS:
+                with vectors.only_if(written - written != 0.0):
+                    flag = Tile(vectors.constant(status, I64, NONFINITE), 1)
+                    vectors.write(status, flag, vectors.constant(status, I64, 1))
+
+    if BYPASSES:
+        # Such stores need a fence before another thread reads them: the atomic add in `claim` is one.
+        middle = where((row[WEIGHT] & 63) == 0, stop, start)
+        sweep(start, middle, bypasses=True)
+        start = middle
+    sweep(start, stop, bypasses=False)
 
 
 def _update(shared: Pointer) -> None:
@@ -34,23 +46,29 @@ def _update(shared: Pointer) -> None:
             row, coefs = rows + 8 * COLUMNS * owners[chunk], all_coefs + 4 * COEFS * owners[chunk]
             if floats(coefs)[ACTIVE] != 0:
                 start, stop = extent(int64s(row), chunk)
-                update_chunk((row, coefs, status, start, stop))
+                update_chunk((row, coefs, shared[7], status, start, stop))
         first, end = claim(shared)
 
 
 @functools.cache
-def _kernel(variant: Variant) -> threads.Kernel:
-    body = vectors.traced(_update_range, **constants(variant))
-    return compile_kernel(_update, variant.name, update_chunk=body)
+def _kernel(variant: Variant, bypasses: bool) -> threads.Kernel:
+    body = vectors.traced(_update_range, **constants(variant), READS=variant.rule.reads, BYPASSES=bypasses)
+    return compile_kernel(_update, variant.name + "_bypassing" * bypasses, update_chunk=body)
+
+
+def _kernel_for(variant: Variant, span: Span) -> threads.Kernel:
+    """A normal store first reads the line that it overwrites. That is wasted on a target that nothing has read."""
+    blind = WEIGHT not in variant.rule.reads and not variant.rule.spares and not variant.rule.reports
+    return _kernel(variant, blind and span.elements * variant.bytes_moved > _BEYOND_CACHE)
 
 
 def warm_up(
-    table: Table, measures: Iterable[tuple[int, Span]], updates: Iterable[tuple[Variant, Span]], capturing: bool
+    table: Table, measures: Iterable[tuple[Gauge, Span]], updates: Iterable[tuple[Variant, Span]], capturing: bool
 ) -> None:
-    for variant, _ in updates:
-        _kernel(variant)
+    for variant, span in updates:
+        _kernel_for(variant, span)
 
 
 def update(table: Table, variant: Variant, span: Span) -> None:
-    tensors = (table.rows, table.owners, table.coefs, table.status)
-    threads.run(_kernel(variant), span, *(tensor.data_ptr() for tensor in tensors))
+    tensors = (table.rows, table.owners, table.coefs, table.status, table.factors)
+    threads.run(_kernel_for(variant, span), span, *(tensor.data_ptr() for tensor in tensors))

@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from mpt.kernels.layout import FP32
+from mpt.kernels.layout import FIRST_UNIT, FP32, UNIT
 from mpt.kernels.primitives import Binder
 
 I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
@@ -53,7 +53,7 @@ class Vector:
     __add__, __radd__ = _arithmetic("fadd", "add"), _arithmetic("fadd", "add", reflected=True)
     __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", reflected=True)
     __mul__, __rmul__ = _arithmetic("fmul", "mul"), _arithmetic("fmul", "mul", reflected=True)
-    __truediv__ = _arithmetic("fdiv", "")
+    __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", reflected=True)
     __and__, __or__, __xor__ = _arithmetic("", "and_"), _arithmetic("", "or_"), _arithmetic("", "xor")
     __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr")
     __eq__, __ne__, __lt__, __gt__ = map(_comparison, ("==", "!=", "<", ">"))
@@ -110,6 +110,12 @@ def where(condition: Vector, a: Any, b: Any) -> Vector:
     return _alike(condition, lanes=a.lanes)[0].emit("select", a.value, b.value)
 
 
+def add_square(total: Vector, value: Vector) -> Vector:
+    # In float64 the square of any fp32 value is exact, so a fused multiply-add gives the same bits.
+    wide = value.cast("fpext", F64)
+    return wide.call("fmuladd", wide, total)
+
+
 class Variable:
     """A vector that a loop carries."""
 
@@ -128,14 +134,15 @@ class Tile(NamedTuple):
     at: Vector  # the first element's index
     lanes: int
     ahead: int = 0  # prefetch this many elements ahead of each load
+    bypasses: bool = False  # stores go around the cache; their address must be a multiple of 64
 
 
-def tiles(start: Vector, stop: Vector, lanes: int, ahead: int) -> Iterator[Tile]:
+def tiles(start: Vector, stop: Vector, lanes: int, ahead: int, bypasses: bool = False) -> Iterator[Tile]:
     """Emits the caller's loop body twice: for whole vectors, then for single elements."""
     middle = stop - ((stop - start) & (lanes - 1))
     for a, b, width in ((start, middle, lanes), (middle, stop, 1)):
         with cgutils.for_range_slice(start.builder, a.scalar(), b.scalar(), I64(width)) as (at, _):
-            yield Tile(Vector(start.builder, at), width, ahead if width > 1 else 0)
+            yield Tile(Vector(start.builder, at), width, ahead if width > 1 else 0, bypasses and width > 1)
 
 
 @contextlib.contextmanager
@@ -169,7 +176,10 @@ def read_tuple(address: Vector, element: Any, count: int) -> tuple[Vector, ...]:
 
 def write(address: Vector, tile: Tile, vector: Vector) -> None:
     vector = _alike(vector, lanes=tile.lanes)[0]
-    address.builder.store(vector.value, _pointer(address, vector.element, tile), align=1)
+    builder = address.builder
+    stored = builder.store(vector.value, _pointer(address, vector.element, tile), align=64 if tile.bypasses else 1)
+    if tile.bypasses:
+        stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
 
 def load(address: Vector, dtype: int, tile: Tile) -> Vector:
@@ -178,6 +188,35 @@ def load(address: Vector, dtype: int, tile: Tile) -> Vector:
 
 def store(address: Vector, dtype: int, tile: Tile, value: Vector) -> None:
     write(address, tile, value if dtype == FP32 else value.cast("trunc", I16))
+
+
+def store_if(condition: Vector, address: Vector, dtype: int, tile: Tile, value: Vector) -> None:
+    with only_if(condition):
+        store(address, dtype, tile, value)
+
+
+def load_factors(factors: Vector, row: tuple[Vector, ...], tile: Tile) -> Vector:
+    def quotient(index: Vector, kind: Any) -> Vector:  # exact here, and much faster than an integer division
+        return ((index.cast("sitofp", kind) + 0.5) * (1.0 / length.cast("sitofp", kind))).cast("fptosi", index.element)
+
+    def factor(later: Any) -> Vector:
+        return read(factors, F32, Tile(row[FIRST_UNIT] + unit + later, 1))
+
+    length = row[UNIT]
+    unit = quotient(tile.at, F64)
+    if tile.lanes == 1:
+        return factor(0)
+    lanes = Vector(factors.builder, ir.VectorType(I32, tile.lanes)(list(range(tile.lanes))))
+    left = (unit + 1) * length - tile.at
+    found = Variable(where(lanes < where(left < tile.lanes, left, tile.lanes).cast("trunc", I32), factor(0), factor(1)))
+    with only_if(length < tile.lanes):  # more than two units may meet in this tile
+        later = quotient(lanes + (length - left).cast("trunc", I32), F32)
+        gathered = found.get().value
+        for lane in range(tile.lanes):
+            value = factor(later.pick([lane]).cast("sext", I64)).scalar()
+            gathered = factors.builder.insert_element(gathered, value, I32(lane))
+        found.set(Vector(factors.builder, gathered))
+    return found.get()
 
 
 @functools.cache
@@ -219,15 +258,19 @@ _PRIMITIVES = {
     "to_half": to_half,
     "load": load,
     "store": store,
+    "store_if": store_if,
+    "load_factors": load_factors,
 }
 
 
-def traced(function: Callable[..., Vector | None], result: Any = types.void, **constants: Any) -> Any:
+def traced(function: Callable[..., Any], result: Any = types.void, **constants: Any) -> Any:
     """Makes a function of one-lane vectors callable from Numba, with a tuple of scalars."""
     bound = Binder({**_PRIMITIVES, **constants})(function)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         returned = bound(*(Vector(builder, x) for x in cgutils.unpack_tuple(builder, arguments[0])))
+        if isinstance(returned, tuple):
+            return context.make_tuple(builder, result, [vector.scalar() for vector in returned])
         return context.get_dummy_value() if returned is None else returned.scalar()
 
     return intrinsic(lambda typing, arguments: (result(arguments), emit))

@@ -6,8 +6,8 @@ constants. Build it in the call that uses it: Triton turns the constants of an a
 
 import triton.language as tl
 
-from mpt.kernels.gpu.whole import load_aligned, load_anywhere, store_whole
-from mpt.kernels.layout import CHUNK, FIRST_CHUNK, FP32, NUMEL, SETTINGS
+from mpt.kernels.gpu.whole import load_aligned, load_anywhere, store_vectors, store_whole
+from mpt.kernels.layout import CHUNK, FIRST_CHUNK, FIRST_UNIT, FP32, NUMEL, SETTINGS, UNIT
 from mpt.kernels.primitives import Const, Lanes, Several
 
 # A whole tile at an aligned address; the same, marked to leave the cache first; a whole tile anywhere; or a
@@ -70,13 +70,14 @@ def misalignment(address: Lanes, dtype: Const) -> Lanes:
     return address & (VECTOR * (4 if dtype == FP32 else 2) - 1)
 
 
+def typed(address: Lanes, dtype: Const) -> Lanes:
+    return address.to(tl.pointer_type(tl.float32 if dtype == FP32 else tl.int16))
+
+
 def pointers(address: Lanes, dtype: Const, tile: Several) -> Lanes:
     # The hint counts only on the pointer itself, after the offset is added. It marks the operation that
     # made the pointer, so each branch must make its own.
-    if dtype == FP32:
-        first = address.to(tl.pointer_type(tl.float32)) + tile[0]
-    else:
-        first = address.to(tl.pointer_type(tl.int16)) + tile[0]
+    first = typed(address, dtype) + tile[0]
     if tile[3] <= STREAMED:
         first = tl.multiple_of(first, VECTOR * (4 if dtype == FP32 else 2))
     return first + tl.arange(0, tile[2])
@@ -98,6 +99,38 @@ def store(address: Lanes, dtype: Const, tile: Several, value: Lanes) -> None:
         tl.store(pointers(address, dtype, tile), stored, tl.arange(0, tile[2]) < tile[1])
     else:
         store_whole(pointers(address, dtype, tile), stored, tile[3] == STREAMED)
+
+
+def any_in_vector(condition: Lanes, lanes: Const) -> Lanes:
+    """One value for each vector of a whole tile. A thread holds all of a vector, so nothing is shuffled."""
+    return tl.max(tl.reshape(condition.to(tl.int32), (lanes // VECTOR, VECTOR)), 1) != 0
+
+
+def store_if(condition: Lanes, address: Lanes, dtype: Const, tile: Several, value: Lanes) -> None:
+    stored = value if dtype == FP32 else value.to(tl.int16)
+    if tile[3] == RAGGED:
+        tl.store(pointers(address, dtype, tile), stored, condition & (tl.arange(0, tile[2]) < tile[1]))
+    else:  # a mask that differs within a vector would break up the store
+        mask = tl.broadcast_to(any_in_vector(condition, tile[2])[:, None], (tile[2] // VECTOR, VECTOR))
+        store_vectors(pointers(address, dtype, tile), stored, tl.max_constancy(tl.reshape(mask, (tile[2],)), VECTOR))
+
+
+def load_factors(factors: Lanes, row: Several, tile: Several) -> Lanes:
+    unit = tile[0] // row[UNIT]
+    # Seen from one tile, all units longer than a chunk are alike. Indices this small divide exactly in fp32.
+    length = tl.minimum(row[UNIT], CHUNK)
+    passed = (length - tl.minimum((unit + 1) * row[UNIT] - tile[0], length)).to(tl.int32)
+    at = (passed + tl.minimum(tl.arange(0, tile[2]), tile[1] - 1)).to(tl.float32)
+    later = ((at + 0.5) * tl.div_rn(1.0, length.to(tl.int32).to(tl.float32))).to(tl.int32)
+    return tl.load(factors + row[FIRST_UNIT] + unit + later)
+
+
+def pairwise_sum(sums: Lanes) -> Lanes:
+    """Sums each row by adding neighbours. One `tl.sum` would choose its tree by warp count and alignment."""
+    for _ in tl.static_range(10):
+        if sums.shape[1] > 1:
+            sums = tl.sum(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)), 2)
+    return tl.sum(sums, 1)
 
 
 def load_tuple(pointer: Lanes, count: Const) -> Several:

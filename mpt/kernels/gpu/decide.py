@@ -14,12 +14,16 @@ from mpt.kernels.layout import (
     ABSENT,
     ACTIVE,
     BLAME,
+    CLIP_VALUE,
+    CLIPPED,
     COEFS,
     COLUMNS,
     GRAD,
     GROUP,
     HYPER,
     INDEX,
+    PARTIALS,
+    RAW,
     SETTINGS,
     SIGN,
     SKIPS,
@@ -27,7 +31,7 @@ from mpt.kernels.layout import (
     UNSCALE,
     Table,
 )
-from mpt.kernels.primitives import PER_VARIANT, Lanes, Several
+from mpt.kernels.primitives import INF, PER_VARIANT, Lanes, Several
 
 prepare_rule = PER_VARIANT
 
@@ -36,14 +40,15 @@ WARPS, SUMS = 8, 2048
 ROWS = 32 * WARPS  # one row for each thread
 
 
-def sum_totals(totals: Lanes, count: Lanes) -> Lanes:
-    sums = tl.zeros((SUMS,), tl.float64)
+def sum_totals(totals: Lanes, count: Lanes) -> Several:
+    raw, clipped = tl.zeros((SUMS,), tl.float64), tl.zeros((SUMS,), tl.float64)
     done = 0
     while done < count:
         at = done + tl.arange(0, SUMS)
-        sums += tl.load(totals + at, at < count, other=0.0)
+        raw += tl.load(totals + at * PARTIALS + RAW, at < count, other=0.0)
+        clipped += tl.load(totals + at * PARTIALS + CLIPPED, at < count, other=0.0)
         done += SUMS
-    return tl.sum(sums)
+    return tl.sum(raw), tl.sum(clipped)
 
 
 def blame(tables: Several, chunks: Lanes, total: Lanes, unscale: Lanes, skips: Lanes) -> None:
@@ -51,7 +56,7 @@ def blame(tables: Several, chunks: Lanes, total: Lanes, unscale: Lanes, skips: L
     done = 0
     while done < chunks:
         at = done + tl.arange(0, ROWS)
-        faulty = is_at_fault(tl.load(partials + at, at < chunks, other=0.0), total, chunks, unscale)
+        faulty = is_at_fault(tl.load(partials + at * PARTIALS + RAW, at < chunks, other=0.0), total, chunks, unscale)
         index = tl.load(rows + tl.load(owners + at, faulty, other=0) * COLUMNS + INDEX, faulty, other=0)
         tl.store(status + BLAME + index, skips, faulty)
         done += ROWS
@@ -65,7 +70,9 @@ def prepare_rows(tables: Several, at: Lanes, listed: Lanes, skip: Lanes, unscale
     counter = tl.load(row + STEP, active, other=0)
     step = tl.load(counter.to(tl.pointer_type(tl.float32)), counter != 0, other=0.0) + 1.0
     s = load_settings(group, SIGN, SETTINGS)
-    prepared = gradient_coefs(unscale, factor, s[0]) + prepare_rule(s[HYPER - SIGN :], step.to(tl.int32))
+    prepared = gradient_coefs(unscale, factor, s[0], s[CLIP_VALUE - SIGN]) + prepare_rule(
+        s[HYPER - SIGN :], step.to(tl.int32)
+    )
 
     tl.store(coefs + ACTIVE, tl.where(active, 1.0, 0.0), listed)
     for k in tl.static_range(len(prepared)):
@@ -87,14 +94,14 @@ def _decide(
     chunks: int,
     total_count: int,
 ) -> None:
-    total = sum_totals(totals, total_count)
-    norm, skip, unscale, factor = judge(total, load_settings(settings, 0, SIGN))
+    total, clipped = sum_totals(totals, total_count)
+    norm, skip, unscale, factor = judge(total, clipped, load_settings(settings, 0, SIGN))
     counts = tally(skip, load_tuple(status, BLAME))
     tl.debug_barrier()  # every warp has read the status before one of them overwrites it
     tl.store(norm_out, norm.to(tl.float32))
     for k in tl.static_range(BLAME):
         tl.store(status + k, counts[k])
-    if skip & (total_count > 0):
+    if skip & (total_count > 0) & ((norm < INF) == 0):
         blame((rows, owners, partials, status), chunks, total, unscale, counts[SKIPS])
 
     done = 0

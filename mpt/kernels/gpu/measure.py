@@ -7,18 +7,50 @@ import triton.language as tl
 
 from mpt.kernels.formats import widen
 from mpt.kernels.gpu import tuning
-from mpt.kernels.gpu.blocks import NARROW, RAGGED, STREAMED, WIDE, extent, load, misalignment
+from mpt.kernels.gpu.blocks import (
+    NARROW,
+    RAGGED,
+    STREAMED,
+    WIDE,
+    extent,
+    load,
+    load_settings,
+    misalignment,
+    pairwise_sum,
+)
 from mpt.kernels.gpu.jit import Kernel
 from mpt.kernels.gpu.passes import Pass, Setting
-from mpt.kernels.gpu.registers import with_registers
-from mpt.kernels.layout import ABSENT, CHUNK, COLUMNS, DTYPE_NAMES, GRAD, SIZES, Span, Table
-from mpt.kernels.primitives import INF, PER_VARIANT, Const, Lanes, Several
+from mpt.kernels.gpu.units import units_pass
+from mpt.kernels.layout import (
+    ABSENT,
+    CHUNK,
+    CLIP_VALUE,
+    CLIPPED,
+    COLUMNS,
+    GRAD,
+    GROUP,
+    MAGNITUDES,
+    MAX_NORM,
+    ORDER,
+    PARTIALS,
+    PEAK,
+    POWERS,
+    RAW,
+    SCALE,
+    SETTINGS,
+    SQUARES,
+    UNITS,
+    Gauge,
+    Span,
+    Table,
+)
+from mpt.kernels.powers import log2_parts, relative_power
+from mpt.kernels.primitives import INF, PER_VARIANT, Const, Lanes, Several, as_bits, as_float
 
-DTYPE = PER_VARIANT
+DTYPE = KIND = CLAMPS = PER_VARIANT
 
 # The reduction tree: element i of a chunk joins sum i % SUMS, and the sums are then added in pairs.
-LEVELS = 10
-SUMS = 1 << LEVELS
+SUMS = 1024
 
 # Squares are taken in fp32, since float64 is slow on most GPUs. If a chunk's sum overflows, or is so small
 # that underflow could show, it is taken again with every element scaled by a power of two.
@@ -38,58 +70,99 @@ CANDIDATES = (
 )
 
 
-def pairwise_sum(sums: Lanes) -> Lanes:
-    # One `tl.sum` over all would choose its tree by warp count and alignment.
-    for level in tl.static_range(1, LEVELS):
-        sums = tl.sum(tl.reshape(sums, (SUMS >> level, 2)), 1)
-    return tl.sum(sums)
+def add_tile(carried: Several, stored: Lanes, kind: Const, operands: Several) -> Several:
+    """Adds to the sums and to the peaks. As integers, magnitudes keep their order and a NaN beats them all."""
+    size = tl.abs(widen(stored, DTYPE))
+    if kind == SQUARES:  # with a limit and a factor, or with neither
+        if len(operands) > 0:
+            size = tl.minimum(size, operands[0], propagate_nan=tl.PropagateNan.ALL) * operands[1]
+        term = size * size
+    elif kind == POWERS:
+        term = relative_power(size, operands[1:], operands[0])
+    else:
+        term = size
+    return carried[0] + term, tl.maximum(carried[1], as_bits(size))
 
 
-def add_tile(carried: Several, stored: Lanes, factor: Lanes) -> Several:
-    g = widen(stored, DTYPE) * factor
-    return carried[0] + g * g, tl.maximum(carried[1], tl.abs(g))
-
-
-def sum_of_squares(address: Lanes, start: Lanes, count: Lanes, factor: Lanes, access: Const) -> Several:
-    """The sum, and whether underflow or overflow may have spoilt it."""
-    sums, peaks = tl.zeros((SUMS,), tl.float32), tl.zeros((SUMS,), tl.float32)
+def sweep(chunk: Several, kind: Const, operands: Several, access: Const) -> Several:
+    """The chunk's sum, and its peak magnitude: always for PEAK, and for SQUARES where the sum is tiny."""
+    address, start, count = chunk
+    sums, peaks = tl.zeros((SUMS,), tl.float32), tl.zeros((SUMS,), tl.int32)
     if access == RAGGED:
         done = 0
         while done < count:
             stored = load(address, DTYPE, (start + done, count - done, SUMS, access))
-            sums, peaks = add_tile((sums, peaks), stored, factor)
+            sums, peaks = add_tile((sums, peaks), stored, kind, operands)
             done += SUMS
     else:
         tiles: Several = ()
         for at in tl.static_range(0, CHUNK, SUMS):
             tiles = tiles + (load(address, DTYPE, (start + at, SUMS, SUMS, access)),)  # noqa: RUF005
         for k in tl.static_range(CHUNK // SUMS):
-            sums, peaks = add_tile((sums, peaks), tiles[k], factor)
-    total = pairwise_sum(sums)
-    spoilt = total == INF
-    if total < SMALLEST_SUM:
-        spoilt = tl.max(peaks) > 0.0  # all-zero chunks are common in embeddings, and need no second look
-    return total, spoilt
-
-
-def sum_chunk(address: Lanes, start: Lanes, count: Lanes, aligned: Const) -> Lanes:
-    if count < CHUNK:
-        total, spoilt = sum_of_squares(address, start, count, 1.0, RAGGED)
-    elif misalignment(address, DTYPE) != 0:
-        total, spoilt = sum_of_squares(address, start, count, 1.0, NARROW)
+            sums, peaks = add_tile((sums, peaks), tiles[k], kind, operands)
+    total, peak = tl.zeros((), tl.float32), tl.zeros((), tl.int32)
+    if kind == PEAK:
+        peak = tl.max(peaks)
     else:
-        total, spoilt = sum_of_squares(address, start, count, 1.0, aligned)
+        total = tl.sum(pairwise_sum(sums[None, :]))
+    if kind == SQUARES:  # noqa: SIM102
+        if total < SMALLEST_SUM:
+            peak = tl.max(peaks)
+    return total, as_float(peak)
+
+
+def look(chunk: Several, kind: Const, operands: Several, aligned: Const) -> Several:
+    if chunk[2] < CHUNK:
+        total, peak = sweep(chunk, kind, operands, RAGGED)
+    elif misalignment(chunk[0], DTYPE) != 0:
+        total, peak = sweep(chunk, kind, operands, NARROW)
+    else:
+        total, peak = sweep(chunk, kind, operands, aligned)
+    return total, peak
+
+
+def mended(chunk: Several, total: Lanes, peak: Lanes, limit: Lanes) -> Lanes:
+    """A sum of squares in float64, taken again if need be. All-zero chunks, common in embeddings, need not."""
     exact = total.to(tl.float64)
-    if spoilt:
+    if (total == INF) | (peak > 0.0):
         factor = tl.where(total == INF, SCALE_DOWN, SCALE_UP)
-        exact = sum_of_squares(address, start, count, factor, RAGGED)[0].to(tl.float64)
+        exact = sweep(chunk, SQUARES, (limit, factor), RAGGED)[0].to(tl.float64)
         exact = exact / (factor.to(tl.float64) * factor.to(tl.float64))
     return exact
+
+
+def setting(settings: Lanes, which: Const) -> Lanes:
+    return load_settings(settings, which, which + 1)[0]
+
+
+def measure_chunk(chunk: Several, settings: Lanes, group: Lanes, aligned: Const) -> Several:
+    """RAW and CLIPPED. A second look finds the chunk in the cache."""
+    second = tl.full((), 1.0, tl.float64)
+    if KIND == SQUARES:
+        total, peak = look(chunk, SQUARES, (), aligned)
+        first = mended(chunk, total, peak, tl.full((), INF, tl.float32))
+        second = first
+        if CLAMPS:
+            limit = (setting(group, CLIP_VALUE) * setting(settings, SCALE)).to(tl.float32)
+            if (setting(settings, MAX_NORM) < INF) & (first > limit.to(tl.float64) * limit.to(tl.float64)):
+                total, peak = look(chunk, SQUARES, (limit, 1.0), aligned)
+                second = mended(chunk, total, peak, limit)
+    elif KIND == MAGNITUDES:
+        first = look(chunk, MAGNITUDES, (), aligned)[0].to(tl.float64)
+    else:
+        peak = look(chunk, PEAK, (), aligned)[1]
+        first = peak.to(tl.float64)
+        if KIND == POWERS:
+            whole, rest = log2_parts(peak)
+            second = sweep(chunk, POWERS, (setting(settings, ORDER).to(tl.float32), whole, rest), RAGGED)[0]
+            second = second.to(tl.float64)
+    return first, second
 
 
 def _measure(
     rows: Lanes,
     owners: Lanes,
+    settings: Lanes,
     partials: Lanes,
     first: int,
     end: int,
@@ -100,20 +173,24 @@ def _measure(
     chunk = first + tl.program_id(0)
     while chunk < end:
         row = rows + tl.load(owners + chunk) * COLUMNS
-        address = tl.load(row + GRAD)
+        address, group = tl.load(row + GRAD), settings + tl.load(row + GROUP) * (2 * SETTINGS)
         start, count = extent(row, chunk)
-        total = tl.zeros((), tl.float64)
+        raw, clipped = tl.zeros((), tl.float64), tl.zeros((), tl.float64)
         if address != ABSENT:
-            total = sum_chunk(address, start, count, STREAMED if STREAMS else WIDE)
-        tl.store(partials + chunk, total)
+            raw, clipped = measure_chunk((address, start, count), settings, group, STREAMED if STREAMS else WIDE)
+        tl.store(partials + chunk * PARTIALS + RAW, raw)
+        tl.store(partials + chunk * PARTIALS + CLIPPED, clipped)
         chunk += programs
 
 
 @functools.cache
-def measure_pass(dtype: int) -> Pass:
-    kernel = with_registers(Kernel(_measure, f"measure_{DTYPE_NAMES[dtype]}", DTYPE=dtype), REGISTERS)
-    return Pass(kernel, attrgetter("rows", "owners", "partials"), CANDIDATES, ((GRAD, dtype),), SIZES[dtype])
+def measure_pass(gauge: Gauge) -> Pass:
+    if gauge.kind == UNITS:
+        return units_pass(gauge)
+    kernel = Kernel(_measure, f"measure_{gauge.name}", REGISTERS, **gauge.constants)
+    tensors = attrgetter("rows", "owners", "settings", "partials")
+    return Pass(kernel, tensors, CANDIDATES, tuple(gauge.streams.items()), gauge.bytes_moved)
 
 
-def measure(table: Table, dtype: int, span: Span) -> None:
-    tuning.launch(measure_pass(dtype), table, span)
+def measure(table: Table, gauge: Gauge, span: Span) -> None:
+    tuning.launch(measure_pass(gauge), table, span)

@@ -7,14 +7,31 @@ from typing import Any
 import torch
 import triton
 
-from mpt.kernels.gpu.jit import OPTIONS
 from mpt.kernels.gpu.passes import Hardware, Pass, Setting
-from mpt.kernels.layout import BF16, CHUNK, COEFS, COLUMNS, FP16, FP32, INT16, NUMEL, SETTINGS, Span, Table
+from mpt.kernels.layout import (
+    ABSENT,
+    BF16,
+    CHUNK,
+    COEFS,
+    COLUMNS,
+    FIRST_PIECE,
+    FP16,
+    FP32,
+    INT16,
+    NUMEL,
+    PARTIALS,
+    PIECES,
+    SETTINGS,
+    UNIT,
+    Span,
+    Table,
+)
 from mpt.kernels.layout import BLAME as STATUS_SIZE
 
 _TORCH_DTYPES = {FP32: torch.float32, BF16: torch.bfloat16, FP16: torch.float16, INT16: torch.int16}
 _MOST_SCRATCH = 1 << 30
 _FLUSH_BUFFER = 256 << 20  # what Triton's benchmarker allocates to empty the L2 between runs
+_UNIT = 1024  # a typical row of a weight matrix
 _WARM_UP_MS, _TIMING_MS = 5, 25
 
 
@@ -28,14 +45,18 @@ def _scratch(job: Pass, chunks: int, device: torch.device) -> tuple[Table, list[
     """A table of one tensor, and the buffers it points at. Zeros would send divisions down their slow path."""
     streams = [torch.ones(chunks * CHUNK, dtype=_TORCH_DTYPES[dtype], device=device) for _, dtype in job.reads]
     row = [0] * COLUMNS
-    row[NUMEL] = chunks * CHUNK
+    row[NUMEL], row[UNIT], row[FIRST_PIECE] = chunks * CHUNK, _UNIT, ABSENT
+    settings = torch.zeros((1, 2 * SETTINGS), dtype=torch.float64, device=device)
+    settings[:, :SETTINGS] = 0.5
     for (column, _), stream in zip(job.reads, streams, strict=True):
         row[column] = stream.data_ptr()
     table = Table(
         rows=torch.tensor([row], dtype=torch.int64, device=device),
         owners=torch.zeros(chunks, dtype=torch.int32, device=device),
-        settings=torch.zeros((1, 2 * SETTINGS), dtype=torch.int64, device=device),
-        partials=torch.zeros(chunks, dtype=torch.float64, device=device),
+        settings=settings.view(torch.int64),
+        partials=torch.zeros((chunks, PARTIALS), dtype=torch.float64, device=device),
+        pieces=torch.zeros((0, PIECES), dtype=torch.float64, device=device),
+        factors=torch.full((chunks * CHUNK // _UNIT + 1,), 0.5, dtype=torch.float32, device=device),
         coefs=torch.full((1, COEFS), 0.5, dtype=torch.float32, device=device),
         status=torch.zeros(STATUS_SIZE, dtype=torch.int64, device=device),
         norm=torch.zeros((), dtype=torch.float32, device=device),
@@ -62,7 +83,7 @@ def _time(job: Pass, chunks: int, device: torch.device, deadline: float) -> dict
         return times
 
     tuner = triton.autotune(list(configs.values()), key=[], do_bench=bench)(job.kernel.jit)
-    tuner[lambda arguments: (arguments["programs"],)](*job.tensors(table), 0, chunks, **OPTIONS)
+    tuner[lambda arguments: (arguments["programs"],)](*job.tensors(table), 0, chunks, **job.kernel.options())
     return {s: job.bytes_moved * span.elements / (ms * 1e6) for s, ms in zip(configs, milliseconds, strict=False)}
 
 

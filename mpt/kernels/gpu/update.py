@@ -6,10 +6,9 @@ from operator import attrgetter
 import triton.language as tl
 
 from mpt.kernels.gpu import tuning
-from mpt.kernels.gpu.blocks import NARROW, RAGGED, STREAMED, VECTOR, WIDE, extent, load_tuple, misalignment
+from mpt.kernels.gpu.blocks import NARROW, RAGGED, STREAMED, WIDE, any_in_vector, extent, load_tuple, misalignment
 from mpt.kernels.gpu.jit import Kernel
 from mpt.kernels.gpu.passes import Pass, Setting
-from mpt.kernels.gpu.registers import with_registers
 from mpt.kernels.layout import ACTIVE, COEFS, COLUMNS, GRAD, NONFINITE, WEIGHT, Span, Table, Variant
 from mpt.kernels.primitives import PER_VARIANT, Const, Lanes, Several
 from mpt.kernels.tile import constants, update_tile
@@ -35,16 +34,16 @@ def report(status: Lanes, faulty: Lanes, lanes: Const, access: Const) -> None:
     # This store takes one element from each thread. Folding a thread's vector first saves a shuffle through
     # shared memory.
     if access != RAGGED:
-        faulty = tl.max(tl.reshape(faulty.to(tl.int32), (lanes // VECTOR, VECTOR)), 1) != 0
+        faulty = any_in_vector(faulty, lanes)
     tl.store(status + NONFINITE + tl.zeros(faulty.shape, tl.int32), 1, faulty)
 
 
 def sweep(work: Several, done: Lanes, end: Lanes, lanes: Const, access: Const, grad_access: Const) -> Lanes:
     """Updates a chunk's elements from `done` up to `end`, and returns how far it came."""
-    row, coefs, status, start = work[0], work[1], work[2], work[3]
+    row, coefs, factors, status, start = work
     while done < end:
         at, left = start + done, end - done
-        written = update_tile(row, coefs, (at, left, lanes, access), (at, left, lanes, grad_access))
+        written = update_tile(row, coefs, factors, (at, left, lanes, access), (at, left, lanes, grad_access))
         if REPORTS:
             report(status, (written - written != 0.0) & (tl.arange(0, lanes) < left), lanes, access)
         done += lanes
@@ -56,6 +55,7 @@ def _update(
     owners: Lanes,
     all_coefs: Lanes,
     status: Lanes,
+    factors: Lanes,
     first: int,
     end: int,
     programs: int,
@@ -69,7 +69,7 @@ def _update(
         row, coefs = load_tuple(rows + index * COLUMNS, COLUMNS), load_tuple(all_coefs + index * COEFS, COEFS)
         start, count = extent(rows + index * COLUMNS, chunk)
         if coefs[ACTIVE] != 0.0:
-            work = (row, coefs, status, start)
+            work = (row, coefs, factors, status, start)
             done = tl.zeros((), tl.int32)
             # Masters and moments are aligned by whoever allocates them. Gradients often are not, under DDP
             # and FSDP2, and that must not narrow the other streams.
@@ -84,8 +84,8 @@ def _update(
 
 @functools.cache
 def update_pass(variant: Variant) -> Pass:
-    kernel = with_registers(Kernel(_update, f"update_{variant.name}", **constants(variant)), REGISTERS)
-    tensors = attrgetter("rows", "owners", "coefs", "status")
+    kernel = Kernel(_update, f"update_{variant.name}", REGISTERS, **constants(variant))
+    tensors = attrgetter("rows", "owners", "coefs", "status", "factors")
     return Pass(kernel, tensors, CANDIDATES, tuple(variant.streams.items()), variant.bytes_moved)
 
 

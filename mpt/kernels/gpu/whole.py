@@ -9,8 +9,16 @@ def store_whole(at: Lanes, stored: Lanes, evict: Const) -> None:
     tl.store(at, stored, cache_modifier=".cs" if evict else "")
 
 
+def store_vectors(at: Lanes, stored: Lanes, mask: Lanes) -> None:
+    tl.store(at, stored, mask)
+
+
 def load_anywhere(at: Lanes) -> Lanes:
     return tl.load(at)
+
+
+def load_rows_aligned(at: Lanes, mask: Lanes) -> Lanes:
+    return tl.load(at, mask, other=0)
 
 
 # Keep this last: the line table places a wide load some lines below its source, one for each register it fills.

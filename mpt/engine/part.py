@@ -1,0 +1,104 @@
+"""One device's share of a batch: its tables, and which launches cover them."""
+
+import functools
+import itertools
+from collections.abc import Hashable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from mpt.engine import transfer
+from mpt.engine.ledger import Ledger
+from mpt.engine.units import Units, segment_reduce
+from mpt.kernels.backends import backend_for
+from mpt.kernels.layout import (
+    CHUNK,
+    COEFS,
+    COLUMNS,
+    FIRST_CHUNK,
+    GROUP,
+    INDEX,
+    NUMEL,
+    PARTIALS,
+    SETTINGS,
+    UNIT,
+    Gauge,
+    Span,
+    Table,
+    Variant,
+)
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Entry(NamedTuple):
+    """What does not change about a tensor from step to step."""
+
+    device: torch.device
+    variant: Variant
+    gauge: Gauge
+    numel: int
+    group: int
+    position: int  # by which the ledger knows it
+    unit: int = 0  # elements in each unit, if it is clipped by units
+
+
+class Part:
+    """Rows keep the caller's order; chunks are sorted so that each kernel variant is one launch."""
+
+    def __init__(self, device: torch.device, entries: list[Entry], groups: int, ledger: Ledger) -> None:
+        self.device, self.backend = device, backend_for(device)
+        members: dict[tuple[Gauge, Variant], list[int]] = {}
+        for row, entry in enumerate(entries):
+            members.setdefault((entry.gauge, entry.variant), []).append(row)
+        kinds = sorted(members, key=lambda kind: (kind[0], kind[1].name))
+        self._order = order = np.array([row for kind in kinds for row in members[kind]], np.int32)
+
+        host = np.zeros((len(entries), COLUMNS), np.int64)
+        facts = [(entry.numel, entry.group, entry.position, entry.unit) for entry in entries]
+        host[:, [NUMEL, GROUP, INDEX, UNIT]] = np.array(facts, np.int64).reshape(-1, 4)
+        self._chunks = chunks = -(-host[order, NUMEL] // CHUNK)
+        host[order, FIRST_CHUNK] = np.cumsum(chunks) - chunks
+        self.units = Units(host, device)
+        self.rows = transfer.Mirror(host, device)
+        self.settings = transfer.Mirror(np.zeros((groups, 2 * SETTINGS), np.int64), device)
+        self.live_settings: list[torch.Tensor] = []
+
+        owners = np.repeat(order, chunks)
+        self.table = Table(
+            rows=self.rows.tensor,
+            owners=transfer.to_device(owners, device),
+            settings=self.settings.tensor,
+            partials=torch.empty((len(owners), PARTIALS), dtype=torch.float64, device=device),
+            pieces=self.units.pieces,
+            factors=self.units.factors,
+            coefs=torch.zeros((len(entries), COEFS), dtype=torch.float32, device=device),
+            status=ledger.status[device],
+            norm=ledger.norm[device],
+        )
+        sizes = [host[members[kind], NUMEL] for kind in kinds]
+        self.measures = _spans([gauge for gauge, _ in kinds], sizes)
+        self.updates = _spans([variant for _, variant in kinds], sizes)
+
+    @functools.cached_property
+    def _row_segments(self) -> tuple[torch.Tensor, torch.Tensor]:
+        offsets, places = np.concatenate([[0], np.cumsum(self._chunks)]), np.argsort(self._order)
+        return transfer.to_device(offsets, self.device), transfer.to_device(places, self.device)
+
+    def reduce_rows(self, values: torch.Tensor, how: str) -> torch.Tensor:
+        """From one value for each chunk to one for each row, in a fixed order."""
+        offsets, places = self._row_segments
+        return segment_reduce(values, how, offsets)[places]
+
+
+def _spans(keys: list[Key], sizes: list[np.ndarray]) -> list[tuple[Key, Span]]:
+    """Joins neighbours with equal keys, and leaves out what has no elements."""
+    spans, first = [], 0
+    for key, run in itertools.groupby(zip(keys, sizes, strict=True), lambda pair: pair[0]):
+        numels = np.concatenate([size for _, size in run])
+        end = first + int((-(-numels // CHUNK)).sum())
+        if end > first:
+            spans.append((key, Span(first, end, int(numels.sum()))))
+        first = end
+    return spans

@@ -1,0 +1,93 @@
+"""The forms in which users hand over tensors: one, an iterable, or a mapping, with `None` among them."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from mpt.engine.jobs import Operand
+
+Tensors = torch.Tensor | Iterable[torch.Tensor | None] | Mapping[Any, torch.Tensor | None] | None
+
+
+class Form:
+    """An argument's entries in order, and the way back to the form that it came in."""
+
+    def __init__(self, given: Tensors, argument: str) -> None:
+        self.argument = argument
+        self.is_single = given is None or isinstance(given, torch.Tensor)
+        self.keys = list(given) if isinstance(given, Mapping) else None
+        if self.is_single:
+            self.values: list[Any] = [given]
+        elif isinstance(given, Mapping):
+            self.values = list(given.values())
+        elif isinstance(given, Iterable) and not isinstance(given, str):
+            self.values = list(given)
+        else:
+            kind = type(given).__name__
+            raise TypeError(f"{argument} is a {kind}; pass a tensor, an iterable of tensors or a mapping of them")
+        if not all(issubclass(kind, torch.Tensor | None) for kind in set(map(type, self.values))):
+            index = next(k for k, value in enumerate(self.values) if not isinstance(value, torch.Tensor | None))
+            raise TypeError(f"{self.name(index)} is a {type(self.values[index]).__name__}; pass a tensor or None")
+
+    def name(self, index: int) -> str:
+        if self.is_single:
+            return self.argument
+        return f"{self.argument}[{index if self.keys is None else self.keys[index]!r}]"
+
+    def distinct(self, partner: "Form | None" = None) -> list[int]:
+        """The index of each tensor's first appearance; with a partner, of each pair's."""
+        first: dict[Any, int] = {}
+        for index, value in enumerate(self.values):
+            if value is not None:
+                first.setdefault(id(value) if partner is None else (id(value), id(partner.values[index])), index)
+        return list(first.values())
+
+    def operand(self, indices: Sequence[int]) -> Operand:
+        return Operand([self.values[index] for index in indices], lambda k: self.name(indices[k]))
+
+    def places(self, indices: Sequence[int], partner: "Form | None" = None) -> list[int | None]:
+        """For each entry, where it stands among the `distinct` ones."""
+        keys = [(id(value), id(partner.values[k]) if partner else 0) for k, value in enumerate(self.values)]
+        place = {keys[index]: k for k, index in enumerate(indices)}
+        return [place.get(key) for key in keys]
+
+    def rebuild(self, indices: Sequence[int], results: Sequence[torch.Tensor], partner: "Form | None" = None) -> Any:
+        """The results for the `distinct` entries, in the form that was given."""
+        values = [None if place is None else results[place] for place in self.places(indices, partner)]
+        if self.is_single:
+            return values[0]
+        return values if self.keys is None else dict(zip(self.keys, values, strict=True))
+
+    def paired_with(self, given: Tensors, argument: str) -> "Form":
+        """Another argument, in this one's order: two mappings pair by name, and anything else by position."""
+        other = Form(given, argument)
+        if self.keys is not None and other.keys is not None and self.keys != other.keys:
+            by_key = dict(zip(other.keys, other.values, strict=True))
+            for has, lacks in ((self, other), (other, self)):
+                known = set(lacks.keys or ())
+                if missing := [key for key in has.keys or () if key not in known]:
+                    raise ValueError(
+                        f"{has.argument} has {missing[0]!r}, but {lacks.argument} has not; use the same names"
+                    )
+            other.keys, other.values = self.keys, [by_key[key] for key in self.keys]
+        if len(self.values) != len(other.values):
+            raise ValueError(
+                f"{self.argument} has {len(self.values)} entries, but {argument} has {len(other.values)}; "
+                "pass one for each, with None where there is no gradient"
+            )
+        for index, (mine, theirs) in enumerate(zip(self.values, other.values, strict=True)):
+            if mine is not None and theirs is None:
+                raise ValueError(f"{other.name(index)} is None, but {self.name(index)} is not; pass a tensor for it")
+        return other
+
+
+def limit(value: Any, name: str) -> float:
+    """A number from zero to infinity."""
+    if not isinstance(value, numbers.Real) and not (isinstance(value, torch.Tensor) and value.numel() == 1):
+        raise TypeError(f"Invalid {name}: {value!r}; pass a number")
+    if not 0 <= (number := float(value)) <= math.inf:
+        raise ValueError(f"Invalid {name}: {number}; it must not be negative or NaN")
+    return number

@@ -1,0 +1,89 @@
+"""The measuring pass for unit-wise clipping, on the CPU."""
+
+import operator
+
+import numpy as np
+from numba import types
+
+from mpt.kernels.cpu import threads, vectors
+from mpt.kernels.cpu.jit import Pointer, claim, compile_kernel, doubles, extent, floats, int32s, int64s, setting
+from mpt.kernels.cpu.vectors import F64, Variable, Vector
+from mpt.kernels.decisions import judge_unit
+from mpt.kernels.formats import widen
+from mpt.kernels.layout import (
+    ABSENT,
+    CLIP_VALUE,
+    CLIPPED,
+    COLUMNS,
+    FIRST_CHUNK,
+    FIRST_PIECE,
+    FIRST_UNIT,
+    FLOOR,
+    GRAD,
+    GROUP,
+    PARTIALS,
+    PIECES,
+    RATIO,
+    RAW,
+    REFERENCE,
+    SCALE,
+    UNIT,
+    Gauge,
+)
+from mpt.kernels.primitives import PER_VARIANT, load
+from mpt.kernels.tile import clamp
+
+sum_unit = DTYPE = CLAMPS = REFERENCE_DTYPE = PER_VARIANT
+
+_LANES, _AHEAD = 32, 1024
+
+
+def _sums(grad: Vector, reference: Vector, start: Vector, stop: Vector, limit: Vector) -> tuple[Vector, ...]:
+    """The three sums of `Table.pieces`."""
+    totals = [{n: Variable(vectors.constant(grad, F64, 0, n)) for n in (_LANES, 1)} for _ in range(PIECES)]
+    for tile in vectors.tiles(start, stop, _LANES, _AHEAD):
+        g = widen(load(grad, DTYPE, tile), DTYPE)
+        w = None if REFERENCE_DTYPE == ABSENT else widen(load(reference, REFERENCE_DTYPE, tile), REFERENCE_DTYPE)
+        for total, value in zip(totals, (g, clamp(g, limit) if CLAMPS else None, w), strict=True):
+            if value is not None:
+                total[tile.lanes].set(vectors.add_square(total[tile.lanes].get(), value))
+    raw, clamped, weights = (total[_LANES].get().fold(operator.add) + total[1].get() for total in totals)
+    return raw, clamped if CLAMPS else raw, weights
+
+
+def _measure_chunk(row: Pointer, chunk: int, settings: int, pieces: Pointer, factors: Pointer) -> tuple[float, float]:
+    start, stop = extent(row, chunk)
+    length, scale = row[UNIT], setting(settings, 0, SCALE)
+    limit = np.float32(setting(settings, row[GROUP], CLIP_VALUE) * scale)
+    ratio, floor = setting(settings, row[GROUP], RATIO), setting(settings, row[GROUP], FLOOR)
+    whole = row[FIRST_PIECE] == ABSENT
+    if whole:  # take the units that begin in this chunk, to their ends
+        start, stop = -(-start // length) * length, -(-stop // length) * length
+    raw = clipped = 0.0
+    for unit in range(start // length, -(-stop // length)):
+        sums = sum_unit((row[GRAD], row[REFERENCE], max(unit * length, start), min((unit + 1) * length, stop), limit))
+        raw += sums[0]
+        if whole:
+            factors[row[FIRST_UNIT] + unit], left = judge_unit(sums[1], sums[2], ratio, floor, scale)
+            clipped += left
+        else:
+            for k in range(PIECES):
+                pieces[PIECES * (row[FIRST_PIECE] + chunk - row[FIRST_CHUNK] + unit) + k] = sums[k]
+    return raw, clipped
+
+
+def _measure_units(shared: Pointer) -> None:
+    rows, owners, settings, partials = shared[3], int32s(shared[4]), shared[5], doubles(shared[6])
+    pieces, factors = doubles(shared[7]), floats(shared[8])
+    first, end = claim(shared)
+    while first < end:
+        for chunk in range(first, end):
+            row = int64s(rows + 8 * COLUMNS * owners[chunk])
+            sums = (0.0, 0.0) if row[GRAD] == ABSENT else _measure_chunk(row, chunk, settings, pieces, factors)
+            partials[PARTIALS * chunk + RAW], partials[PARTIALS * chunk + CLIPPED] = sums
+        first, end = claim(shared)
+
+
+def kernel(gauge: Gauge) -> threads.Kernel:
+    body = vectors.traced(_sums, types.UniTuple(types.float64, PIECES), **gauge.constants)
+    return compile_kernel(_measure_units, gauge.name, sum_unit=body)
