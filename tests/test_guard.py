@@ -28,3 +28,13 @@ def test_sees_every_change_that_matters_to_a_kernel(native, change, monkeypatch)
     assert watching.holds([a.clone(), b.clone()])
     assert not watching.holds([a, CHANGES[change](b)])
     assert not watching.holds([a])
+
+
+def test_autocast_and_inference_mode_are_no_change():
+    tensors = [torch.ones(3)]
+    watching = guard.Guard(tensors)
+    with torch.autocast("cpu"):
+        assert watching.holds(tensors)
+    with torch.inference_mode():
+        assert watching.holds(tensors)
+    assert watching.holds(tensors)

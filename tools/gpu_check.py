@@ -15,7 +15,8 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -106,13 +107,21 @@ def read_bench(text: str) -> Record:
     return {"verdicts": verdicts, "bench": document}
 
 
+def read_startup(text: str) -> Record:
+    """The first step, with nothing compiled or tuned, against its budget of 10 s."""
+    document = json.loads(text)
+    results = {(result["case"], result["metric"]): result["median"] for result in document["results"]}
+    left = 10 - results["startup-cold", "first_step_seconds"]
+    return {"verdicts": {"seconds_left_of_10": {"measured": left, "at_least": 0, "met": left >= 0}}, "bench": document}
+
+
 def _rate(result: Record) -> float:
     return result["bytes_moved"] / result["median"]
 
 
-def _read_rehearsed_bench(text: str) -> Record:
+def _read_rehearsed(read: Callable[[str], Record], text: str) -> Record:
     """Reads it as usual, and keeps no figure that could be taken for a GPU's."""
-    verdicts = read_bench(text)["verdicts"]
+    verdicts = read(text)["verdicts"]
     blank = {name: verdict | {"measured": None, "met": None} for name, verdict in verdicts.items()}
     return {"verdicts": blank, "output": ""}
 
@@ -140,21 +149,22 @@ def plan(rehearsal: bool, scratch: Path) -> list[Stage]:
         huge.append("--collect-only")
         tune.append("--help")
 
-    def bench(model: str) -> Stage:
+    def bench(model: str, cases: str = "step moving-grads", read: Callable[[str], Record] = read_bench) -> Stage:
         workload = ["--workload=2x64", "--repeats=1"] if rehearsal else [f"--workload={model}"]
-        arguments = ["-m", "mpt", "bench", "step", "moving-grads", *workload, f"--device={device}", f"--json={FILE}"]
-        return Stage(f"bench {model}", 40, arguments, _read_rehearsed_bench if rehearsal else read_bench)
+        arguments = ["-m", "mpt", "bench", *cases.split(), *workload, f"--device={device}", f"--json={FILE}"]
+        return Stage(f"bench {model}", 40, arguments, partial(_read_rehearsed, read) if rehearsal else read)
 
     # What is tuned while several processes share the GPU must not reach the user's cache.
     sharing = {"XDG_CACHE_HOME": str(scratch), "OMP_NUM_THREADS": "1"}
     return [
-        Stage("machine", 60, ["-c", _PROBE, FILE, device], json.loads, required=True),
+        Stage("machine", 40, ["-c", _PROBE, FILE, device], json.loads, required=True),
         Stage("behaviour suite", 150, arguments_for_pytest(*suite, parallel=True), read_outcomes, sharing),
-        Stage("GPU-only tests", 90, arguments_for_pytest(*gpu_only), read_outcomes),
+        Stage("GPU-only tests", 80, arguments_for_pytest(*gpu_only), read_outcomes),
         Stage("2^31 elements", 25, arguments_for_pytest(*huge), read_outcomes),
-        Stage("tune", 55, tune),
+        Stage("tune", 45, tune),
         bench("gpt2-small"),
         bench("gpt2-medium"),
+        replace(bench("8x16777216", "startup", read_startup), name="first step"),
     ]
 
 

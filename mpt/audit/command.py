@@ -7,7 +7,7 @@ from pathlib import Path
 import mpt
 from mpt.audit import limits, report
 from mpt.audit.scenarios import SCENARIOS
-from mpt.bench.command import _check_writable
+from mpt.bench.command import check_writable
 from mpt.bench.errors import CheckFailed, UsageError
 
 TARGETS = ("sm_80", "sm_90", "sm_100", "gfx942")  # the stand-in driver's, which cannot be imported without Triton
@@ -45,7 +45,7 @@ def _triton_version() -> str:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
-        _check_writable(arguments.json)
+        check_writable(arguments.json)
     versions = {"mpt": mpt.__version__, "triton": _triton_version()}
     from mpt.audit.survey import survey
 

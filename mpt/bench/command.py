@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from mpt import info
-from mpt.bench import memory, report, speed, startup, workloads
+from mpt.bench import memory, report, speed, startup, toolkit, workloads
 from mpt.bench.cases import TIMED_CASES
 from mpt.bench.errors import UsageError
 from mpt.bench.results import Result, write_json
@@ -21,6 +21,7 @@ CASES = {
     "step": "the step alone (the default)",
     "after-backward": "the step directly after a backward pass, beside the step alone",
     "moving-grads": "the step with every gradient at a new address, beside the step alone",
+    "functions": "the gradient functions, each beside torch's or timm's where there is one",
     "memory": "resident bytes, with weights and gradients, and the peak of a step's temporaries",
     "startup": "the first step in a fresh process, with a cold and a warm compiler cache",
 }
@@ -69,7 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
         for dtype in dict.fromkeys(arguments.dtype)
     ]
     if arguments.json:
-        _check_writable(arguments.json)
+        check_writable(arguments.json)
 
     environment = info.environment() | {"device": info.describe_device(device)}
     print(report.heading(environment), flush=True)
@@ -78,7 +79,10 @@ def run(arguments: argparse.Namespace) -> None:
         measured = _measure(problem, case_names, arguments.repeats)
         print(f"\n{report.tables(measured)}", flush=True)
         results += measured
-    if any(case in TIMED_CASES for case in case_names):
+    if "functions" in case_names:
+        for peer, reason in toolkit.missing_peers().items():
+            print(f"\n{peer} was left out: {reason}.")
+    if any(case in TIMED_CASES or case == "functions" for case in case_names):
         print(f"\n{report.LEGEND}")
     if arguments.json:
         try:
@@ -94,6 +98,8 @@ def _measure(problem: Problem, case_names: Sequence[str], repeats: int) -> list[
             # The step alone is what the other timed cases are read against.
             timed = [case for case in TIMED_CASES if case == "step" or case in case_names]
             results += speed.measure(problem, timed, repeats)
+        if "functions" in case_names:
+            results += toolkit.measure(problem, repeats)
         if "memory" in case_names:
             results += memory.measure(problem)
     except RuntimeError as error:
@@ -120,7 +126,7 @@ def _device(name: str | None) -> torch.device:
     return device
 
 
-def _check_writable(path: Path) -> None:
+def check_writable(path: Path) -> None:
     """Fails now rather than after the run, and leaves an existing file as it is."""
     if path.is_dir():
         raise UsageError(f"--json {path} is a directory; name a file")

@@ -64,10 +64,10 @@ def track(device: torch.device) -> Iterator[Usage]:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+        before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]  # whole blocks would count too much
         yield usage
-        usage.kept = torch.cuda.memory_allocated(device) - before
-        usage.peak = torch.cuda.max_memory_allocated(device) - before
+        usage.kept = torch.cuda.memory_stats(device)["requested_bytes.all.current"] - before
+        usage.peak = torch.cuda.memory_stats(device)["requested_bytes.all.peak"] - before
         return
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler logs each start and stop to stderr.

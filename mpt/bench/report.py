@@ -8,11 +8,13 @@ from typing import Any
 from mpt.bench.cases import TIMED_CASES
 from mpt.bench.results import Result
 from mpt.bench.speed import BANDWIDTH
+from mpt.bench.toolkit import FUNCTIONS
 
 _NOTHING = "-"
 LEGEND = """\
 spread    the interquartile range, as a share of the median
 speed-up  the stock recipe's median in the same case, over this one
+vs mpt    this median, over mpt's for the same function
 vs step   this median, over that of the same recipe in the case "step"
 vs floor  this median, over the time that its bytes take at the bandwidth of the multiply (on a GPU, the copy)"""
 
@@ -27,10 +29,10 @@ def heading(environment: dict[str, Any]) -> str:
 
 
 def tables(results: Sequence[Result]) -> str:
-    """A title and up to three tables, for results that share their workload and dtype."""
+    """A title and up to four tables, for results that share their workload and dtype."""
     first = results[0]
     title = f"{first.workload}, {first.dtype}: {first.parameters:,} parameters in {first.tensors:,} tensors"
-    return "\n\n".join(filter(None, [title, _speed(results), _memory(results), _startup(results)]))
+    return "\n\n".join(filter(None, [title, _speed(results), _functions(results), _memory(results), _startup(results)]))
 
 
 def _speed(results: Sequence[Result]) -> str:
@@ -47,15 +49,32 @@ def _speed(results: Sequence[Result]) -> str:
                 f"{_rate(multiply) / _rate(result):.2f}x" if multiply else _NOTHING,
             ]
         )
-    if multiply:
+    if multiply and rows:
         rows.append([*_time_columns(multiply), *[_NOTHING] * 4])
     header = ["case", "recipe", "median ms", "spread", "GB/s", "us/tensor", "speed-up", "vs step", "vs floor"]
     return _table(header, rows)
 
 
+def _functions(results: Sequence[Result]) -> str:
+    timed = {(r.case, r.recipe): r for r in results if r.case in FUNCTIONS}
+    multiply = next((r for r in reversed(results) if r.case == BANDWIDTH), None)
+    rows = [
+        [
+            *_time_columns(result),
+            f"{result.median / timed[case, 'mpt'].median:.2f}x",
+            f"{_rate(multiply) / _rate(result):.2f}x" if multiply and result.bytes_moved else _NOTHING,
+        ]
+        for (case, _), result in timed.items()
+    ]
+    if multiply and rows:
+        rows.append([*_time_columns(multiply), *[_NOTHING] * 2])
+    return _table(["function", "recipe", "median ms", "spread", "GB/s", "vs mpt", "vs floor"], rows)
+
+
 def _time_columns(result: Result) -> list[str]:
     spread = _NOTHING if result.spread is None else f"{result.spread:.1%}"
-    return [result.case, result.recipe, f"{result.median * 1e3:.3f}", spread, f"{_rate(result) / 1e9:.1f}"]
+    rate = f"{_rate(result) / 1e9:.1f}" if result.bytes_moved else _NOTHING
+    return [result.case, result.recipe, f"{result.median * 1e3:.3f}", spread, rate]
 
 
 def _rate(result: Result) -> float:

@@ -24,21 +24,25 @@ def measure(problem: Problem, case_names: Sequence[str], repeats: int) -> list[R
     contenders = [recipes.build(name, problem) for name in recipes.RECIPES]
     agreement.check(contenders, gradients)
 
-    trials, bytes_moved = {}, {}
+    trials, bytes_moved = references(problem)
     for case in case_names:
         for recipe in contenders:
             trials[case, recipe.name] = cases.trial(case, recipe, gradients)
-            bytes_moved[recipe.name] = recipe.bytes_moved[problem.dtype_name] * problem.workload.parameters
-    if problem.workload.parameters >= BANDWIDTH_MIN_PARAMETERS:
-        name, stream = _bandwidth_reference(problem.device)
-        trials[BANDWIDTH, name] = timing.Trial(lambda: None, stream)
-        bytes_moved[name] = 2 * BANDWIDTH_BUFFER_BYTES
+            bytes_moved[case, recipe.name] = recipe.bytes_moved[problem.dtype_name] * problem.workload.parameters
 
     label = f"{problem.workload.name} {problem.dtype_name}"
     return [
-        Result.of(problem, case, name, "seconds", samples, bytes_moved[name])
+        Result.of(problem, case, name, "seconds", samples, bytes_moved[case, name])
         for (case, name), samples in timing.interleave(trials, problem.device, repeats, label).items()
     ]
+
+
+def references(problem: Problem) -> tuple[dict[tuple[str, str], timing.Trial], dict[tuple[str, str], int]]:
+    """The trial that measures the bandwidth, and its bytes; nothing for a model that may stay in cache."""
+    if problem.workload.parameters < BANDWIDTH_MIN_PARAMETERS:
+        return {}, {}
+    name, stream = _bandwidth_reference(problem.device)
+    return {(BANDWIDTH, name): timing.Trial(lambda: None, stream)}, {(BANDWIDTH, name): 2 * BANDWIDTH_BUFFER_BYTES}
 
 
 def _bandwidth_reference(device: torch.device) -> tuple[str, Callable[[], object]]:

@@ -34,6 +34,7 @@ def _in_fresh_process(name: str, problem: Problem, cache: str) -> dict[str, floa
     variables = {
         "NUMBA_CACHE_DIR": os.path.join(cache, "numba"),
         "TRITON_CACHE_DIR": os.path.join(cache, "triton"),
+        "XDG_CACHE_HOME": cache,
         "PYTHONPATH": os.pathsep.join(sys.path),  # The child must import this copy of mpt.
     }
     arguments = [name, problem.workload.name, problem.dtype_name, str(problem.device)]

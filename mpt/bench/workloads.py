@@ -42,9 +42,27 @@ def _gpt2(name: str, layers: int, width: int) -> Workload:
     return Workload(name, ((50257, width), (1024, width), *block * layers, *norm))
 
 
+def _resnet50() -> Workload:
+    def convolution(outputs: int, inputs: int, size: int) -> list[Shape]:
+        return [(outputs, inputs, size, size), (outputs,), (outputs,)]  # with its batch norm
+
+    shapes, inputs = convolution(64, 3, 7), 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            shapes += convolution(width, inputs, 1) + convolution(width, width, 3) + convolution(4 * width, width, 1)
+            if block == 0:
+                shapes += convolution(4 * width, inputs, 1)
+            inputs = 4 * width
+    return Workload("resnet50", (*shapes, (1000, inputs), (1000,)))
+
+
 MODELS = {
     workload.name: workload
-    for workload in [_gpt2("gpt2-small", layers=12, width=768), _gpt2("gpt2-medium", layers=24, width=1024)]
+    for workload in [
+        _gpt2("gpt2-small", layers=12, width=768),
+        _gpt2("gpt2-medium", layers=24, width=1024),
+        _resnet50(),
+    ]
 }
 
 

@@ -1,5 +1,6 @@
 """Tells cheaply whether tensors still have the type, dtype, device, shape and strides that were checked."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,14 +24,18 @@ def _native_guard(tensors: Sequence[torch.Tensor]) -> Any:
 
 
 class Guard:
-    """Keeps no tensor alive. It may report a change where there is none, never the reverse."""
+    """Keeps no tensor alive."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._count = len(tensors)
-        self._native = _native_guard(tensors)
-        self._described = None if self._native else list(map(_describe, tensors))
+        self._native, self._described = _native_guard(tensors), list(map(_describe, tensors))
 
     def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
-        if self._native:
-            return len(tensors) == self._count and self._native.check(*tensors)
-        return list(map(_describe, tensors)) == self._described
+        if len(tensors) != len(self._described):
+            return False
+        if self._native and self._native.check(*tensors):
+            return True
+        # The native guard also minds what no kernel does: autocast, inference mode and `requires_grad`.
+        if not all(map(operator.eq, map(_describe, tensors), self._described)):
+            return False
+        self._native = self._native and _native_guard(tensors)
+        return True

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from mpt.engine import buffers, tensors
@@ -106,7 +105,7 @@ class Job:
         if addresses == self._addresses:
             return
         for column, operand in operands.items():
-            for index in np.flatnonzero(np.array(addresses[column]) < tensors.LOW_ADDRESS).tolist():
+            for index in tensors.maybe_freed(operand.tensors, addresses[column]):
                 tensors.check(operand.tensors[index], operand.name(index))
         if self._written:
             # A tensor may be read by the entry that writes it, and by no other.

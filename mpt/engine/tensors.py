@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from mpt.kernels.backends import choose
@@ -9,9 +10,7 @@ from mpt.kernels.layout import DTYPES
 
 Layout = tuple[torch.Size, tuple[int, ...]]  # shape and strides
 
-# A tensor whose storage was freed has its offset for an address. Hardly any real memory lies this low, so only
-# such addresses need a closer look.
-LOW_ADDRESS = 1 << 40
+_LARGEST_OFFSET = 1 << 40  # bytes. Most real addresses are higher, and need no second look.
 
 
 def check(tensor: torch.Tensor, name: str) -> None:
@@ -40,6 +39,12 @@ def has_memory(tensor: torch.Tensor) -> bool:
         return True
     last = tensor.storage_offset() + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr() != 0 and int(last + 1) * tensor.itemsize <= tensor.untyped_storage().nbytes()
+
+
+def maybe_freed(listed: Sequence[torch.Tensor], addresses: Sequence[int] | np.ndarray) -> list[int]:
+    """Cheaply finds the tensors that have their offset for an address, as one does whose storage was freed."""
+    low = np.flatnonzero(np.asarray(addresses) < _LARGEST_OFFSET).tolist()
+    return [k for k in low if addresses[k] in (0, listed[k].storage_offset() * listed[k].itemsize)]
 
 
 def check_partner(tensor: torch.Tensor, name: str, partner: torch.Tensor, partner_name: str) -> None:

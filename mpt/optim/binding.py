@@ -152,7 +152,7 @@ class Binding:
         if (addresses := list(map(_address, grads))) != self._addresses:
             column = np.full(len(self._params), ABSENT, np.int64)
             column[self._rows] = addresses
-            for k in np.flatnonzero(column[self._rows] < tensors.LOW_ADDRESS).tolist():
+            for k in tensors.maybe_freed(grads, addresses):
                 _check_gradient(self._members[self._rows[k]], grads[k])
             self.batch.point(GRAD, column)
             self._addresses = addresses

@@ -1,0 +1,143 @@
+"""The gradient functions as timed cases, each beside its fastest peer, on gradients that do need clipping."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import mpt
+from mpt.bench import speed, timing
+from mpt.bench.errors import CheckFailed
+from mpt.bench.results import Result
+from mpt.bench.workloads import Problem
+
+# torch's norms drift on long tensors, and in 16 bits its factors have 8 bits. A missing clip is off by 2 or more.
+_TOLERANCE = 0.1
+
+
+class Operands:
+    """Parameters whose gradients `reset` fills afresh, and limits that those gradients exceed."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.params, self.values = problem, problem.weights(), problem.gradients()
+        self.grads = [value.clone() for value in self.values]
+        for param, grad in zip(self.params, self.grads, strict=True):
+            param.grad = grad
+        self.max_value = problem.gradient_magnitude
+        self.max_norm = problem.gradient_magnitude / 4  # below that of a single element
+        self.ratio = problem.gradient_magnitude  # the weights are about 0.02
+
+    def reset(self) -> None:
+        torch._foreach_copy_(self.grads, self.values)
+
+    @cached_property
+    def torch_unscale(self) -> Callable[[], None]:
+        found, inverse = (torch.full((), value, device=self.problem.device) for value in (0.0, 0.5))
+        return partial(torch._amp_foreach_non_finite_check_and_unscale_, self.grads, found, inverse)
+
+
+def _timm(o: Operands) -> None:
+    importlib.import_module("timm.utils.agc").adaptive_clip_grad(o.params, o.ratio)
+
+
+class Function(NamedTuple):
+    passes: int  # over the gradients' bytes, by mpt: each read and each write counts one
+    calls: dict[str, Callable[[Operands], Any]]  # by recipe. The result is what a call returns, or else the gradients.
+
+
+def _in_place(call: Callable[[Operands], Any]) -> Callable[[Operands], None]:
+    def run(operands: Operands) -> None:
+        call(operands)
+
+    return run
+
+
+def _writing(passes: int, **calls: Callable[[Operands], Any]) -> Function:
+    return Function(passes, {recipe: _in_place(call) for recipe, call in calls.items()})
+
+
+def _returning(passes: int, **calls: Callable[[Operands], Any]) -> Function:
+    return Function(passes, calls)
+
+
+FUNCTIONS = {
+    "global_norm": _returning(
+        1, mpt=lambda o: mpt.global_norm(o.grads), torch=lambda o: nn.utils.get_total_norm(o.grads, foreach=True)
+    ),
+    "global_norm-inf": _returning(1, mpt=lambda o: mpt.global_norm(o.grads, "inf")),
+    "global_norm-1": _returning(1, mpt=lambda o: mpt.global_norm(o.grads, 1)),
+    "global_norm-3": _returning(1, mpt=lambda o: mpt.global_norm(o.grads, 3)),
+    "norms": _returning(1, mpt=lambda o: mpt.norms(o.grads), torch=lambda o: torch.stack(torch._foreach_norm(o.grads))),
+    "clip_grad_norm_": _writing(
+        3,
+        mpt=lambda o: mpt.clip_grad_norm_(o.params, 1.0),
+        torch=lambda o: nn.utils.clip_grad_norm_(o.params, 1.0, foreach=True),
+    ),
+    "clip_grad_value_": _writing(
+        2,
+        mpt=lambda o: mpt.clip_grad_value_(o.params, o.max_value),
+        torch=lambda o: nn.utils.clip_grad_value_(o.params, o.max_value, foreach=True),
+    ),
+    "clip_by_norm_": _writing(3, mpt=lambda o: mpt.clip_by_norm_(o.grads, o.max_norm)),
+    "clip_adaptive_": _writing(4, mpt=lambda o: mpt.clip_adaptive_(o.grads, o.params, o.ratio), timm=_timm),
+    "unscale_": _writing(2, mpt=lambda o: mpt.unscale_(o.grads, 2.0), torch=lambda o: o.torch_unscale()),
+    "accumulate_": _writing(
+        3, mpt=lambda o: mpt.accumulate_(o.grads, o.values), torch=lambda o: torch._foreach_add_(o.grads, o.values)
+    ),
+    "zero_": _writing(1, mpt=lambda o: mpt.zero_(o.grads), torch=lambda o: torch._foreach_zero_(o.grads)),
+    "clip_by_value": _returning(
+        2,
+        mpt=lambda o: mpt.clip_by_value(o.grads, o.max_value),
+        torch=lambda o: [grad.clamp(-o.max_value, o.max_value) for grad in o.grads],
+    ),
+    "clip_by_norm": _returning(3, mpt=lambda o: mpt.clip_by_norm(o.grads, o.max_norm)),
+    "clip_by_global_norm": _returning(3, mpt=lambda o: mpt.clip_by_global_norm(o.grads, 1.0)),
+    "clip_adaptive": _returning(4, mpt=lambda o: mpt.clip_adaptive(o.grads, o.params, o.ratio)),
+}
+
+
+def missing_peers() -> dict[str, str]:
+    """The reason for each."""
+    return {} if importlib.util.find_spec("timm") else {"timm": "it is not installed"}
+
+
+def _outcome(call: Callable[[Operands], Any], operands: Operands) -> list[Tensor]:
+    operands.reset()
+    result = call(operands)
+    return (
+        [grad.clone() for grad in operands.grads] if result is None else [result] if torch.is_tensor(result) else result
+    )
+
+
+def _check(name: str, calls: dict[str, Callable[[Operands], Any]], operands: Operands) -> None:
+    ours = _outcome(calls["mpt"], operands)
+    for peer in calls.keys() - {"mpt"}:
+        for index, (a, b) in enumerate(zip(ours, _outcome(calls[peer], operands), strict=True)):
+            if not torch.allclose(a.float(), b.float(), rtol=_TOLERANCE, atol=torch.finfo(b.dtype).smallest_normal):
+                raise CheckFailed(
+                    f"mpt and {peer} disagree on {name}, in tensor {index}, so their times cannot be compared. "
+                    "Please report this with the output of `mpt info`."
+                )
+
+
+def measure(problem: Problem, repeats: int) -> list[Result]:
+    """Checks that each function agrees with its peers, then times them all in turn."""
+    operands, missing = Operands(problem), missing_peers()
+    trials, bytes_moved = speed.references(problem)
+    for name, function in FUNCTIONS.items():
+        calls = {recipe: call for recipe, call in function.calls.items() if recipe not in missing}
+        _check(name, calls, operands)
+        for recipe, call in calls.items():
+            trials[name, recipe] = timing.Trial(operands.reset, partial(call, operands))
+        bytes_moved[name, "mpt"] = function.passes * problem.dtype.itemsize * problem.workload.parameters
+    label = f"{problem.workload.name} {problem.dtype_name}"
+    return [
+        Result.of(problem, *key, "seconds", samples, bytes_moved.get(key))
+        for key, samples in timing.interleave(trials, problem.device, repeats, label).items()
+    ]
