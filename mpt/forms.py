@@ -45,6 +45,16 @@ class Form:
                 first.setdefault(id(value) if partner is None else (id(value), id(partner.values[index])), index)
         return list(first.values())
 
+    def check_written_once(self, indices: Sequence[int], partner: "Form") -> None:
+        """Raises if a tensor is in two of the `distinct` pairs."""
+        first: dict[int, int] = {}
+        for index in indices:
+            if (earlier := first.setdefault(id(self.values[index]), index)) != index:
+                raise ValueError(
+                    f"{self.name(earlier)} and {self.name(index)} are one tensor, but {partner.name(earlier)} and "
+                    f"{partner.name(index)} are not; make a call for each"
+                )
+
     def operand(self, indices: Sequence[int]) -> Operand:
         return Operand([self.values[index] for index in indices], lambda k: self.name(indices[k]))
 

@@ -18,6 +18,9 @@ from mpt.forms import Form, Tensors, limit
 
 _opaque = torch._disable_dynamo  # `torch.compiler.disable`, without importing the compilers here
 
+# From this order on, a norm rounds to the largest magnitude in fp32. The kernels could not hold much higher ones.
+_AS_GOOD_AS_INFINITE = 2.0**30
+
 
 def _operand(grads: Tensors) -> Operand:
     form = Form(grads, "grads")
@@ -31,7 +34,7 @@ def _order(norm_type: Any) -> float:
         raise TypeError(f"Invalid norm_type: {norm_type!r}; pass a positive number or inf") from None
     if not order > 0:
         raise ValueError(f"Invalid norm_type: {norm_type!r}; pass a positive number or inf")
-    return order
+    return math.inf if order >= _AS_GOOD_AS_INFINITE else order
 
 
 @_opaque
@@ -120,6 +123,8 @@ def _clip_adaptively(
     form = Form(grads, "grads")
     weights = form.paired_with(params, "params")
     distinct = form.distinct(weights)
+    if in_place:
+        form.check_written_once(distinct, weights)
     ratio, floor = limit(clip_ratio, "clip_ratio"), limit(eps, "eps")
     clipped = operations.clip_units(
         form.operand(distinct), weights.operand(distinct), ratio, floor, bool(unitwise), in_place
@@ -164,6 +169,7 @@ def accumulate_(totals: Tensors, grads: Tensors) -> None:
     form = Form(grads, "grads")
     targets = form.paired_with(totals, "totals")
     distinct = form.distinct(targets)
+    targets.check_written_once(distinct, form)
     operations.add(targets.operand(distinct), form.operand(distinct))
 
 
