@@ -1,7 +1,8 @@
 """`mpt tune`: fills the autotuning cache ahead of time."""
 
 import argparse
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from mpt.bench.errors import CheckFailed, UsageError
 from mpt.bench.workloads import DTYPES
 from mpt.kernels import backends
 
-OPTIMIZERS: dict[str, Callable[[list[torch.nn.Parameter]], torch.optim.Optimizer]] = {
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adam": mpt.AdamW,
     "sgd": mpt.SGD,
-    "sgd-momentum": lambda params: mpt.SGD(params, momentum=0.9),
+    "sgd-momentum": lambda params, **options: mpt.SGD(params, momentum=0.9, **options),
 }
+STEP_CLIPS = ({"clip_value": 1.0}, {"adaptive_clip": 0.01}, {"clip_value": 1.0, "adaptive_clip": 0.01})
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +29,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--optimizer", nargs="+", default=["adam"], choices=list(OPTIMIZERS), help="adam covers AdamW (default: adam)"
     )
     parser.add_argument("--dtype", nargs="+", default=list(DTYPES), choices=list(DTYPES), help="default: all")
+    parser.add_argument(
+        "--clips", action="store_true", help="also steps with clip_value or adaptive_clip, and the clipping functions"
+    )
+
+
+def _use_kernels(arguments: argparse.Namespace, device: torch.device) -> Iterator[object]:
+    """Makes one call for each item."""
+    for dtype in arguments.dtype:
+        param = torch.nn.Parameter(torch.ones(1, dtype=DTYPES[dtype], device=device))
+        param.grad = grad = torch.ones_like(param)
+        for name, options in itertools.product(arguments.optimizer, ({}, *STEP_CLIPS * arguments.clips)):
+            yield OPTIMIZERS[name]([param], **options).step()
+        if arguments.clips:  # the clips by value and by global norm share their kernels
+            for clip in (mpt.clip_by_global_norm, mpt.clip_by_global_norm_, mpt.clip_by_norm, mpt.clip_by_norm_):
+                yield clip(grad)
+            yield mpt.clip_adaptive_(grad, param)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -40,14 +58,11 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError("Triton's interpreter cannot be timed; unset TRITON_INTERPRET")
     print(f"Tuning for {gpu.name}", flush=True)
     with tuning.searching_afresh() as searches:
-        for name in arguments.optimizer:
-            for dtype in arguments.dtype:
-                shown = len(searches)
-                param = torch.nn.Parameter(torch.ones(1, dtype=DTYPES[dtype], device=device))
-                param.grad = torch.ones_like(param)
-                OPTIMIZERS[name]([param]).step()
-                for search in searches[shown:]:
-                    _show(search)
+        shown = 0
+        for _ in _use_kernels(arguments, device):
+            for search in searches[shown:]:
+                _show(search)
+            shown = len(searches)
     if not all(search.saved for search in searches):
         raise CheckFailed("some results were not saved; free some GPU memory, or make XDG_CACHE_HOME writable")
 

@@ -119,8 +119,27 @@ def test_each_limit_holds_at_its_edge_and_breaks_past_it(name, of_kernel, of_pat
     assert fault in next(limits.kernel_faults(name, dataclasses.replace(kernel, **changes)))
 
 
+@pytest.mark.parametrize(("name", "streams", "most"), [("measure_units_x", 2, 40), ("measure_powers_x", 1, 75)])
+def test_a_second_stream_and_a_general_order_have_their_own_instruction_limits(name, streams, most):
+    for instructions, faults in ((most, 0), (most + 0.5, 2)):
+        both = dict.fromkeys(("aligned", "misaligned"), limits.BlockPath(128, 64, 16, instructions, 0))
+        assert len(list(limits.kernel_faults(name, limits.KernelReading(4, 80, 0, 0, both, streams)))) == faults
+
+
+def test_second_looks_tile_shapes_and_kernels_that_only_write_are_read():
+    names = ("norm-3-bf16", "clip-adaptive-bf16", "zero-bf16")
+    reading = survey.survey("sm_90", {name: scenarios.SCENARIOS[name] for name in names})
+    assert not limits.broken(reading)
+    paths_of = {name: kernel.paths for name, kernel in reading.kernels.items()}
+    assert paths_of["measure_powers_bf16"]["aligned"].instructions_per_element > 30  # the first look takes 6
+    beside_misaligned = paths_of["measure_units_bf16_bf16"]["misaligned"]
+    assert (beside_misaligned.misaligned_bits, beside_misaligned.half_bits) == (16, 64)
+    assert paths_of["update_zero_bf16_bf16_plain"]["aligned"].half_bits == 64
+
+
 def test_the_scenarios_reach_every_rule_and_format(monkeypatch):
-    variants = []
+    variants, gauges = [], []
+    monkeypatch.setattr("mpt.kernels.gpu.measure", lambda table, gauge, span: gauges.append(gauge))
     monkeypatch.setattr("mpt.kernels.gpu.update", lambda table, variant, span: variants.append(variant))
     monkeypatch.setattr("mpt.kernels.gpu.tuning.prepare", lambda *_: None)
     monkeypatch.setattr(jit.Kernel, "launch", lambda *_, **__: None)
@@ -130,6 +149,8 @@ def test_the_scenarios_reach_every_rule_and_format(monkeypatch):
     assert {v.rule for v in variants} == {rule for rule in vars(rules).values() if isinstance(rule, layout.Rule)}
     assert {v.grad for v in variants} == {v.weight for v in variants} == set(layout.DTYPES.values())
     assert {v.master for v in variants} == set(range(len(layout.MASTER_NAMES)))
+    assert {g.kind for g in gauges} == set(range(len(layout.GAUGE_NAMES)))
+    assert {g.kind for g in gauges if g.clamps} == {layout.SQUARES, layout.UNITS}
     assert tuple(standin.TARGETS) == command.TARGETS
 
 

@@ -56,3 +56,17 @@ def test_an_infinity_in_the_last_element_skips_the_step():
     p.grad[-1] = torch.inf
     mpt.AdamW([p], lr=0.5).step()
     assert_equal(p[-TAIL:], 1.0)
+
+
+@pytest.mark.parametrize("length", [CHUNK // 2, 2 * CHUNK], ids=["short", "in-pieces"])
+def test_the_last_units_of_a_huge_tensor_are_clipped_like_those_of_a_small_one(length):
+    units = 2 * CHUNK // length
+    small = [torch.randint(-8, 9, (units, length)).to(BF16) for _ in range(2)]
+    large = [huge.untouched(2**31 + 2 * CHUNK, BF16).view(-1, length) for _ in small]
+    for tensor, tail in zip(large, small, strict=True):
+        tensor[-units:] = tail
+    for grad, weight in (small, large):
+        assert mpt.clip_adaptive_(grad, weight)
+    assert small[0].abs().max() < 1
+    assert_equal(large[0][-units:], small[0])
+    assert not large[0][:units].any()

@@ -17,11 +17,13 @@ triton = pytest.importorskip("triton")
 
 from mpt.bench import standin  # noqa: E402
 from mpt.kernels import layout, rules  # noqa: E402
-from mpt.kernels.gpu import measure_pass, trials, tuning, update_pass  # noqa: E402
-from mpt.kernels.gpu.passes import Hardware  # noqa: E402
+from mpt.kernels.gpu import jit, measure_pass, trials, tuning, update_pass  # noqa: E402
+from mpt.kernels.gpu.passes import Hardware, Pass, Setting  # noqa: E402
 
 GPU = Hardware("Toy GPU", multiprocessors=1, l2_bytes=1 << 16)
 SGD = update_pass(layout.Variant(rules.SGD, layout.FP32, layout.FP32))
+UNITS = measure_pass(layout.Gauge(layout.BF16, layout.UNITS, reference=layout.BF16))
+SHRINK = update_pass(layout.Variant(rules.SHRINK, layout.BF16, layout.BF16, units=True))
 MEDIUM, LARGE = 10_000, 200_000  # elements, for the update above on that GPU
 
 
@@ -179,6 +181,21 @@ def test_mpt_tune_fills_the_cache_and_prints_speeds(driver, clock, capsys):
     assert clock.trials == trials_run
 
 
+def test_mpt_tune_covers_the_clips(monkeypatch, driver, clock):
+    def search(job, size, *_):
+        tuned.add(job.kernel.name)
+        return tuning.Search(job.kernel.name, size, {}, job.candidates[0], "somewhere")
+
+    tuned = set()
+    monkeypatch.setattr(tuning, "_search", search)
+    monkeypatch.setattr(jit.Kernel, "compiled", lambda *_: None)
+    monkeypatch.setattr(jit.Kernel, "launch", lambda *_, **__: None)
+    assert cli.main(["tune", "--optimizer", "sgd", "--dtype", "fp32", "--clips"]) == 0
+    measures = ("fp32", "fp32_clamped", "units_fp32", "units_fp32_fp32", "units_fp32_fp32_clamped")
+    updates = (f"{rule}_fp32_fp32_plain{units}" for rule in ("sgd", "copy", "shrink") for units in ("", "_units"))
+    assert tuned == {f"measure_{name}" for name in measures} | {f"update_{name}" for name in updates}
+
+
 def test_mpt_tune_without_a_gpu_says_so(capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert cli.main(["tune"]) == 2
@@ -209,3 +226,48 @@ def test_every_candidate_gives_the_same_bits(device, backend, request, monkeypat
         digests.add(scenario.train(device, sizes, [(mpt.AdamW, BF16, {})], measure=True))
         assert set(tuning._chosen.values()) >= {SGD.candidates[k % len(SGD.candidates)]}
     assert len(digests) == 1
+
+
+@pytest.mark.backends("emulator")
+@pytest.mark.parametrize("job", [UNITS, SHRINK], ids=["units", "shrink"])
+def test_the_trials_of_a_unit_wise_clip_stay_within_their_scratch_and_do_its_work(emulator, monkeypatch, job):
+    Clock(emulator, monkeypatch)
+    table, streams = trials._scratch(job, 2, torch.device("cpu"))
+    monkeypatch.setattr(trials, "_scratch", lambda *_: (table, streams))
+    speeds = trials._time(job._replace(candidates=job.candidates[:2]), 2, torch.device("cpu"), float("inf"))
+    assert tuple(speeds) == job.candidates[:2]
+    if job is UNITS:
+        assert_equal(table.factors[:-1], 0.25)
+    else:
+        assert (streams[1] < 1).all()
+
+
+@pytest.mark.backends("emulator", "cuda")
+def test_units_have_the_same_bits_for_every_candidate_and_alignment(device, backend, request, monkeypatch):
+    if backend == "emulator":
+        monkeypatch.setattr(request.getfixturevalue("emulator"), "hardware", GPU)
+    shapes = ((9, 8), (5, 68), (5, 147), (3, 600), (2, 2500), (1, 8200))  # every tile shape, and a unit in pieces
+    launch, found = Pass.launch, []
+
+    def shifted(seed, by):
+        tensors = [scenario.values(rows * length, seed, BF16, device) for rows, length in shapes]
+        return [torch.cat([t[:by], t])[by:].view(shape) for t, shape in zip(tensors, shapes, strict=True)]
+
+    def measure_only(job, table, span, _):
+        if job.kernel.name == UNITS.kernel.name:
+            launch(job, table, span, setting)
+            sums = (table.partials[:, layout.RAW], table.pieces, table.factors[:-2])
+            found.append(b"".join(each.cpu().numpy().tobytes() for each in sums))
+
+    monkeypatch.setenv("MPT_AUTOTUNE", "0")
+    monkeypatch.setattr(Pass, "launch", measure_only)
+    default = UNITS.candidates[0]
+    runs = [
+        *((each, 0, 0) for each in UNITS.candidates),
+        (default, 1, 0),
+        (default, 0, 1),
+        (Setting(1024, 4, False), 0, 0),
+    ]
+    for setting, grad_shift, weight_shift in runs:  # noqa: B007
+        mpt.clip_adaptive_(shifted(1, grad_shift), shifted(2, weight_shift))
+    assert (len(found), len(set(found))) == (len(runs), 1)

@@ -21,6 +21,7 @@ class KernelReading:
     spill_bytes: int
     shared_bytes: int
     paths: dict[str, BlockPath] | None  # `None` for a kernel that is no pass over memory
+    streams: int = 1  # the tensors that a pass walks side by side
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ The product of rules and formats is too large to compile. This set covers every 
 pair of weight dtype and master format, and the variants with the most streams, which need the most registers.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +40,17 @@ def scaled_step(optimizer: Any, dtype: torch.dtype, unscale_first: bool = False,
     return run
 
 
+def tensors(dtype: torch.dtype) -> list[torch.Tensor]:
+    return [p.detach() for p in parameters(dtype)]
+
+
+def context_step() -> None:
+    context = mpt.MixedPrecisionContext()
+    context.initialize({str(k): weight for k, weight in enumerate(tensors(float32))})
+    grads = {name: torch.ones_like(context.get_working_weights(name)) for name in context.parameter_names}
+    context.step(grads, 0.1, max_grad_norm=1.0)
+
+
 # The names are keys in the JSON file: a renamed scenario reads as one that has vanished.
 SCENARIOS: dict[str, Scenario] = {
     "adamw-bf16": step(mpt.AdamW, bfloat16, max_grad_norm=1.0),
@@ -50,4 +62,17 @@ SCENARIOS: dict[str, Scenario] = {
     "amsgrad-bf16-fp32-grads-full-master": step(mpt.Adam, bfloat16, float32, amsgrad=True, master="fp32"),
     "sgd-fp32": step(mpt.SGD, float32),
     "sgd-momentum-bf16-unscale": scaled_step(mpt.SGD, bfloat16, unscale_first=True, momentum=0.9),
+    "adamw-bf16-clip-value": step(mpt.AdamW, bfloat16, clip_value=1.0, max_grad_norm=1.0),
+    "amsgrad-bf16-fp32-grads-adaptive": step(
+        mpt.Adam, bfloat16, float32, amsgrad=True, clip_value=1.0, adaptive_clip=0.01
+    ),
+    "clip-adaptive-bf16": lambda: mpt.clip_adaptive_(tensors(bfloat16), tensors(bfloat16)),
+    "clip-by-norm-fp16-copying": lambda: mpt.clip_by_norm(tensors(float16)),
+    "clip-by-value-fp32": lambda: mpt.clip_by_value_(tensors(float32)),
+    "norm-1-fp16": lambda: mpt.global_norm(tensors(float16), 1),
+    "norm-inf-fp32": lambda: mpt.global_norm(tensors(float32), math.inf),
+    "norm-3-bf16": lambda: mpt.global_norm(tensors(bfloat16), 3),
+    "accumulate-bf16-into-fp32": lambda: mpt.accumulate_(tensors(float32), tensors(bfloat16)),
+    "zero-bf16": lambda: mpt.zero_(tensors(bfloat16)),
+    "context-step": context_step,
 }

@@ -21,7 +21,8 @@ def read_kernel(kernel: Any, job: Pass | None) -> KernelReading:
     vendor = _vendor(kernel)
     found = paths.read(vendor.listing(kernel), job) if job else None
     registers, spill_bytes = vendor.resources(kernel)
-    return KernelReading(kernel.metadata.num_warps, registers, spill_bytes, kernel.metadata.shared, found)
+    streams = len(job.reads) if job else 0
+    return KernelReading(kernel.metadata.num_warps, registers, spill_bytes, kernel.metadata.shared, found, streams)
 
 
 def survey(target: str, scenarios: Mapping[str, Scenario], candidates: bool = False) -> TargetReading:

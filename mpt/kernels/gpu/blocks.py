@@ -115,14 +115,23 @@ def store_if(condition: Lanes, address: Lanes, dtype: Const, tile: Several, valu
         store_vectors(pointers(address, dtype, tile), stored, tl.max_constancy(tl.reshape(mask, (tile[2],)), VECTOR))
 
 
-def load_factors(factors: Lanes, row: Several, tile: Several) -> Lanes:
-    unit = tile[0] // row[UNIT]
-    # Seen from one tile, all units longer than a chunk are alike. Indices this small divide exactly in fp32.
-    length = tl.minimum(row[UNIT], CHUNK)
-    passed = (length - tl.minimum((unit + 1) * row[UNIT] - tile[0], length)).to(tl.int32)
-    at = (passed + tl.minimum(tl.arange(0, tile[2]), tile[1] - 1)).to(tl.float32)
-    later = ((at + 0.5) * tl.div_rn(1.0, length.to(tl.int32).to(tl.float32))).to(tl.int32)
-    return tl.load(factors + row[FIRST_UNIT] + unit + later)
+def locate_factors(factors: Lanes, row: Several, start: Lanes) -> Several:
+    """What `load_factors` needs for the chunk at `start`. The divisions are here, outside the loop over tiles."""
+    unit = start // row[UNIT]
+    length = tl.minimum(row[UNIT], CHUNK)  # seen from one chunk, all units longer than it are alike
+    passed = length - tl.minimum((unit + 1) * row[UNIT] - start, length)
+    inverse = tl.full((), 1 << 31, tl.uint32) // length.to(tl.uint32)
+    return factors + row[FIRST_UNIT] + unit, passed.to(tl.int32), inverse
+
+
+def load_factors(factors: Several, row: Several, tile: Several) -> Lanes:
+    first, passed, inverse = factors
+    lanes = tl.arange(0, tile[2])
+    if tile[3] == RAGGED:
+        lanes = tl.minimum(lanes, tile[1] - 1)
+    at = passed + (tile[0] & (CHUNK - 1)).to(tl.int32) + lanes
+    # (at + 1/2) / length, rounded down. Below two chunks, the half outweighs the error of the inverse.
+    return tl.load(first + tl.umulhi((2 * at + 1).to(tl.uint32), inverse))
 
 
 def pairwise_sum(sums: Lanes) -> Lanes:

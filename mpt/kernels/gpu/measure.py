@@ -72,23 +72,24 @@ CANDIDATES = (
 
 def add_tile(carried: Several, stored: Lanes, kind: Const, operands: Several) -> Several:
     """Adds to the sums and to the peaks. As integers, magnitudes keep their order and a NaN beats them all."""
-    size = tl.abs(widen(stored, DTYPE))
+    value = widen(stored, DTYPE)
+    size = tl.abs(value)
     if kind == SQUARES:  # with a limit and a factor, or with neither
         if len(operands) > 0:
-            size = tl.minimum(size, operands[0], propagate_nan=tl.PropagateNan.ALL) * operands[1]
-        term = size * size
+            value = tl.minimum(size, operands[0], propagate_nan=tl.PropagateNan.ALL) * operands[1]
+        term, size = value * value, tl.abs(value)
     elif kind == POWERS:
         term = relative_power(size, operands[1:], operands[0])
     else:
         term = size
-    return carried[0] + term, tl.maximum(carried[1], as_bits(size))
+    return carried[0] + term, tl.maximum(carried[1], as_bits(size) if kind == PEAK else size)
 
 
 def sweep(chunk: Several, kind: Const, operands: Several, access: Const) -> Several:
     """The chunk's sum, and its peak magnitude: always for PEAK, and for SQUARES where the sum is tiny."""
     address, start, count = chunk
-    sums, peaks = tl.zeros((SUMS,), tl.float32), tl.zeros((SUMS,), tl.int32)
-    if access == RAGGED:
+    sums, peaks = tl.zeros((SUMS,), tl.float32), tl.zeros((SUMS,), tl.int32 if kind == PEAK else tl.float32)
+    if access == RAGGED or kind == POWERS:  # unrolled, the powers would be thousands of instructions
         done = 0
         while done < count:
             stored = load(address, DTYPE, (start + done, count - done, SUMS, access))
@@ -100,15 +101,15 @@ def sweep(chunk: Several, kind: Const, operands: Several, access: Const) -> Seve
             tiles = tiles + (load(address, DTYPE, (start + at, SUMS, SUMS, access)),)  # noqa: RUF005
         for k in tl.static_range(CHUNK // SUMS):
             sums, peaks = add_tile((sums, peaks), tiles[k], kind, operands)
-    total, peak = tl.zeros((), tl.float32), tl.zeros((), tl.int32)
+    total, peak = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
     if kind == PEAK:
-        peak = tl.max(peaks)
+        peak = as_float(tl.max(peaks))
     else:
-        total = tl.sum(pairwise_sum(sums[None, :]))
+        total = tl.sum(pairwise_sum(tl.reshape(sums, (1, SUMS))))
     if kind == SQUARES:  # noqa: SIM102
         if total < SMALLEST_SUM:
             peak = tl.max(peaks)
-    return total, as_float(peak)
+    return total, peak
 
 
 def look(chunk: Several, kind: Const, operands: Several, aligned: Const) -> Several:
@@ -154,7 +155,7 @@ def measure_chunk(chunk: Several, settings: Lanes, group: Lanes, aligned: Const)
         first = peak.to(tl.float64)
         if KIND == POWERS:
             whole, rest = log2_parts(peak)
-            second = sweep(chunk, POWERS, (setting(settings, ORDER).to(tl.float32), whole, rest), RAGGED)[0]
+            second = look(chunk, POWERS, (setting(settings, ORDER).to(tl.float32), whole, rest), aligned)[0]
             second = second.to(tl.float64)
     return first, second
 

@@ -10,10 +10,21 @@ import triton.language as tl
 
 from mpt.kernels.decisions import judge_unit
 from mpt.kernels.formats import widen
-from mpt.kernels.gpu.blocks import VECTOR, extent, load_settings, load_tuple, misalignment, pairwise_sum, typed
+from mpt.kernels.gpu.blocks import (
+    NARROW,
+    RAGGED,
+    VECTOR,
+    WIDE,
+    extent,
+    load_settings,
+    load_tuple,
+    misalignment,
+    pairwise_sum,
+    typed,
+)
 from mpt.kernels.gpu.jit import Kernel
 from mpt.kernels.gpu.passes import Pass, Setting
-from mpt.kernels.gpu.whole import load_rows_aligned
+from mpt.kernels.gpu.whole import load_rows_aligned, load_rows_anywhere
 from mpt.kernels.layout import (
     ABSENT,
     CHUNK,
@@ -37,26 +48,59 @@ from mpt.kernels.layout import (
     Gauge,
 )
 from mpt.kernels.primitives import PER_VARIANT, Const, Lanes, Several
-from mpt.kernels.tile import clamp
 
 DTYPE = CLAMPS = REFERENCE_DTYPE = PER_VARIANT
 
 REGISTERS = 128
 LANES = 1024  # of a tile. Not a choice: the shapes fix the order of the sums.
-CANDIDATES = (
-    Setting(LANES, 8, False),
-    Setting(LANES, 8, False, 4),
-    Setting(LANES, 4, False),
-    Setting(LANES, 4, False, 6),
-)
+# With four warps the sums spill, and with sixteen the accesses are narrow. So one compilation serves all.
+CANDIDATES = (Setting(LANES, 8, False), Setting(LANES, 8, False, 2), Setting(LANES, 8, False, 4))
 
 
-def load_rows(address: Lanes, dtype: Const, base: Lanes, at: Lanes, inside: Lanes, aligned: Const) -> Lanes:
+def load_rows(address: Lanes, dtype: Const, base: Lanes, at: Lanes, inside: Lanes, access: Const) -> Lanes:
     first = typed(address, dtype) + base
-    if aligned:
+    if access == WIDE:
         stored = load_rows_aligned(tl.multiple_of(first, VECTOR * (4 if dtype == FP32 else 2)) + at, inside)
+    elif access == NARROW:
+        stored = load_rows_anywhere(first + at, inside)
     else:
         stored = tl.load(first + at, inside, other=0)
+    return stored
+
+
+def load_tiles(place: Several, width: Const, depth: Const, access: Const, grad_access: Const) -> Several:
+    """`depth` tiles of the gradient, each followed by the reference's, or by itself if there is none."""
+    row, base, begins, ends = place
+    if access == WIDE:  # says in arithmetic what the caller has checked, so that masks are known to cover vectors
+        begins, ends = begins // VECTOR * VECTOR, ends // VECTOR * VECTOR
+    tiles: Several = ()
+    for k in tl.static_range(depth):
+        at = begins[:, None] + (k * width + tl.arange(0, width))[None, :]
+        inside = at < ends[:, None]
+        g = load_rows(row[GRAD], DTYPE, base, at, inside, grad_access)
+        w = g if REFERENCE_DTYPE == ABSENT else load_rows(row[REFERENCE], REFERENCE_DTYPE, base, at, inside, access)
+        tiles = tiles + (g, w)  # noqa: RUF005
+    return tiles
+
+
+def load_widest(place: Several, width: Const, depth: Const) -> Several:
+    """Only the loads depend on alignment. A misaligned gradient does not narrow those of the reference."""
+    row = place[0]
+    off = row[UNIT] & (VECTOR - 1)
+    if REFERENCE_DTYPE != ABSENT:
+        off |= misalignment(row[REFERENCE], REFERENCE_DTYPE)
+    if width == VECTOR:  # noqa: SIM114
+        tiles = load_tiles(place, width, depth, RAGGED, RAGGED)
+    elif off != 0:
+        tiles = load_tiles(place, width, depth, RAGGED, RAGGED)
+    elif misalignment(row[GRAD], DTYPE) != 0:
+        tiles = load_tiles(place, width, depth, WIDE, NARROW)
+    else:
+        tiles = load_tiles(place, width, depth, WIDE, WIDE)
+    return tiles
+
+
+def values_of(stored: Lanes, dtype: Const) -> Lanes:
     return widen(stored if dtype == FP32 else stored.to(tl.int32), dtype)
 
 
@@ -71,19 +115,17 @@ def sum_rows(
     """The three sums of `Table.pieces`, for the elements from each of `begins` up to its end."""
     raw = tl.zeros((LANES // shape[0], shape[0]), tl.float64)
     clamped, weights = raw, raw
-    if shape[1]:  # says in arithmetic what the caller has checked, so that masks are known to cover whole vectors
-        begins, ends = begins // VECTOR * VECTOR, ends // VECTOR * VECTOR
     done = 0
-    while done * shape[0] < longest:
-        at = begins[:, None] + (done * shape[0] + tl.arange(0, shape[0]))[None, :]
-        g = load_rows(row[GRAD], DTYPE, base, at, at < ends[:, None], shape[1])
-        if REFERENCE_DTYPE != ABSENT:
-            w = load_rows(row[REFERENCE], REFERENCE_DTYPE, base, at, at < ends[:, None], shape[1])
-            weights = add_squares(weights, w)
-        raw = add_squares(raw, g)
-        if CLAMPS:
-            clamped = add_squares(clamped, clamp(g, limit))
-        done += 1
+    while done < longest:
+        tiles = load_widest((row, base, begins + done, ends), shape[0], shape[1])
+        for k in tl.static_range(shape[1]):
+            g = values_of(tiles[2 * k], DTYPE)
+            raw = add_squares(raw, g)
+            if CLAMPS:  # a NaN stays one
+                clamped = add_squares(clamped, tl.minimum(tl.abs(g), limit, propagate_nan=tl.PropagateNan.ALL))
+            if REFERENCE_DTYPE != ABSENT:
+                weights = add_squares(weights, values_of(tiles[2 * k + 1], REFERENCE_DTYPE))
+        done += shape[0] * shape[1]
     total = pairwise_sum(raw)
     if REFERENCE_DTYPE == ABSENT:
         return total, pairwise_sum(clamped) if CLAMPS else total, tl.zeros(total.shape, tl.float64)
@@ -92,7 +134,7 @@ def sum_rows(
 
 
 def sweep_units(work: Several, shape: Several) -> Several:
-    """RAW and CLIPPED of one chunk. `shape` is the tile's width and whether its accesses are aligned."""
+    """RAW and CLIPPED of one chunk. `shape` is the tile's width and how many tiles are loaded at once."""
     row, s, pieces, factors, first_unit, base, count, head, length = work
     rows = tl.arange(0, LANES // shape[0])
     raw = tl.zeros((LANES // shape[0],), tl.float64)
@@ -112,15 +154,9 @@ def sweep_units(work: Several, shape: Several) -> Several:
             for k in tl.static_range(PIECES):
                 tl.store(pieces + (first_unit + unit) * PIECES + k, sums[k], begins < ends)
         done += LANES // shape[0]
-    return tl.sum(pairwise_sum(raw[None, :])), tl.sum(pairwise_sum(clipped[None, :]))
-
-
-def sweep_shaped(work: Several, width: Const, aligned: Lanes) -> Several:
-    if aligned:
-        raw, clipped = sweep_units(work, (width, True))
-    else:
-        raw, clipped = sweep_units(work, (width, False))
-    return raw, clipped
+    return tl.sum(pairwise_sum(tl.reshape(raw, (1, raw.shape[0])))), tl.sum(
+        pairwise_sum(tl.reshape(clipped, (1, raw.shape[0])))
+    )
 
 
 def measure_chunk(row: Several, start: Lanes, count: Lanes, s: Several, pieces: Lanes, factors: Lanes) -> Several:
@@ -137,17 +173,14 @@ def measure_chunk(row: Several, start: Lanes, count: Lanes, s: Several, pieces: 
         head = unit_length
     work = (row, s, pieces, factors, first_unit, start, count, tl.minimum(head, length).to(tl.int32), length)
 
-    off = (unit_length & (VECTOR - 1)) | misalignment(row[GRAD], DTYPE)
-    if REFERENCE_DTYPE != ABSENT:
-        off |= misalignment(row[REFERENCE], REFERENCE_DTYPE)
     if length <= 16:
-        raw, clipped = sweep_units(work, (4, False))
-    elif length <= 128:
-        raw, clipped = sweep_shaped(work, 32, off == 0)
+        raw, clipped = sweep_units(work, (VECTOR, 1))
+    elif length <= 256:
+        raw, clipped = sweep_units(work, (32, 2))
     elif length <= 2048:
-        raw, clipped = sweep_shaped(work, 128, off == 0)
+        raw, clipped = sweep_units(work, (128, 4))
     else:
-        raw, clipped = sweep_shaped(work, LANES, off == 0)
+        raw, clipped = sweep_units(work, (LANES, 4))
     return raw, clipped
 
 

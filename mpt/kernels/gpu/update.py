@@ -6,14 +6,24 @@ from operator import attrgetter
 import triton.language as tl
 
 from mpt.kernels.gpu import tuning
-from mpt.kernels.gpu.blocks import NARROW, RAGGED, STREAMED, WIDE, any_in_vector, extent, load_tuple, misalignment
+from mpt.kernels.gpu.blocks import (
+    NARROW,
+    RAGGED,
+    STREAMED,
+    WIDE,
+    any_in_vector,
+    extent,
+    load_tuple,
+    locate_factors,
+    misalignment,
+)
 from mpt.kernels.gpu.jit import Kernel
 from mpt.kernels.gpu.passes import Pass, Setting
 from mpt.kernels.layout import ACTIVE, COEFS, COLUMNS, GRAD, NONFINITE, WEIGHT, Span, Table, Variant
 from mpt.kernels.primitives import PER_VARIANT, Const, Lanes, Several
 from mpt.kernels.tile import constants, update_tile
 
-GRAD_DTYPE = WEIGHT_DTYPE = REPORTS = PER_VARIANT
+GRAD_DTYPE = WEIGHT_DTYPE = HAS_UNITS = REPORTS = PER_VARIANT
 
 REGISTERS = 80  # leaves room for 24 warps on a multiprocessor
 
@@ -69,7 +79,7 @@ def _update(
         row, coefs = load_tuple(rows + index * COLUMNS, COLUMNS), load_tuple(all_coefs + index * COEFS, COEFS)
         start, count = extent(rows + index * COLUMNS, chunk)
         if coefs[ACTIVE] != 0.0:
-            work = (row, coefs, factors, status, start)
+            work = (row, coefs, locate_factors(factors, row, start) if HAS_UNITS else factors, status, start)
             done = tl.zeros((), tl.int32)
             # Masters and moments are aligned by whoever allocates them. Gradients often are not, under DDP
             # and FSDP2, and that must not narrow the other streams.
@@ -86,7 +96,10 @@ def _update(
 def update_pass(variant: Variant) -> Pass:
     kernel = Kernel(_update, f"update_{variant.name}", REGISTERS, **constants(variant))
     tensors = attrgetter("rows", "owners", "coefs", "status", "factors")
-    return Pass(kernel, tensors, CANDIDATES, tuple(variant.streams.items()), variant.bytes_moved)
+    candidates = CANDIDATES
+    if variant.units and variant.rule.moments:  # the factors and their addresses leave no room for eight elements
+        candidates = tuple(setting._replace(block=setting.block // 2) for setting in CANDIDATES)
+    return Pass(kernel, tensors, candidates, tuple(variant.streams.items()), variant.bytes_moved)
 
 
 def update(table: Table, variant: Variant, span: Span) -> None:

@@ -1,4 +1,4 @@
-"""The accesses to whole tiles, which need no mask. `mpt audit` finds them in machine code by this file's name."""
+"""The accesses to whole tiles and whole vectors. `mpt audit` finds them in machine code by this file's name."""
 
 import triton.language as tl
 
@@ -17,10 +17,15 @@ def load_anywhere(at: Lanes) -> Lanes:
     return tl.load(at)
 
 
+def load_rows_anywhere(at: Lanes, mask: Lanes) -> Lanes:
+    return tl.load(at, mask, other=0)
+
+
+# Keep the aligned loads last: the line table places a wide load some lines below its source, one for each
+# register it fills.
 def load_rows_aligned(at: Lanes, mask: Lanes) -> Lanes:
     return tl.load(at, mask, other=0)
 
 
-# Keep this last: the line table places a wide load some lines below its source, one for each register it fills.
 def load_aligned(at: Lanes, evict: Const) -> Lanes:
     return tl.load(at, eviction_policy="evict_first" if evict else "")
