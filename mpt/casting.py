@@ -16,15 +16,13 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from mpt.kernels import backends
 from mpt.optim import options, state
 from mpt.optim.base import FusedOptimizer
+from mpt.policy import DTYPE_NAMES, DTYPES, POLICY_NAMES, Precision, PrecisionPolicy, config_of, resolve
 
 Model = TypeVar("Model", bound=nn.Module)
 Matcher = type[nn.Module] | str
 
-_TARGETS = (torch.float32, torch.bfloat16, torch.float16)
-_TARGET_NAMES = "torch.float32, torch.bfloat16 or torch.float16"
 # Floats of 8 bits and fewer are left out: they are quantised values that belong with a scale.
-_SOURCES = (torch.float64, *_TARGETS)
-_GPU_TYPES = ("cuda", "mps", "xpu")
+_SOURCES = (torch.float64, *DTYPES)
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class _Cast:
 
 def cast_model(
     model: Model,
-    precision: torch.dtype | str = "default",
+    precision: torch.dtype | Precision = PrecisionPolicy.DEFAULT,
     *,
     device: torch.device | str | int | None = None,
     keep_fp32: Matcher | Iterable[Matcher] | None = (_BatchNorm,),
@@ -54,8 +52,8 @@ def cast_model(
 
     Args:
         model: The module to cast.
-        precision: `torch.float32`, `torch.bfloat16` or `torch.float16`. `"default"` is fp32 on the CPU and
-            bf16 on a GPU, for the device that the model is on after the move.
+        precision: `torch.float32`, `torch.bfloat16` or `torch.float16`; or a policy, its name or a
+            `PrecisionConfig`, which `select_dtype` resolves for the device that the model is on after the move.
         device: Moves the model there first.
         keep_fp32: Module classes, or globs over the names in `model.named_modules()`. A module that matches
             is fp32 afterwards, with its children, its buffers and any parameter tied to it. The default is
@@ -75,8 +73,8 @@ def cast_model(
         raise TypeError(
             f"cast_model needs a torch.nn.Module, got {type(model).__name__}; pass the model itself, not its parameters"
         )
-    if grad_dtype is not None and grad_dtype not in _TARGETS:
-        raise ValueError(f"grad_dtype must be None, {_TARGET_NAMES}, got {grad_dtype!r}")
+    if grad_dtype is not None and grad_dtype not in DTYPES:
+        raise ValueError(f"grad_dtype must be None, {DTYPE_NAMES}, got {grad_dtype!r}")
     destination = None if device is None else _usable_device(device)
     dtype = _resolve(precision, model, destination)
     kept = _kept_modules(model, keep_fp32)
@@ -125,19 +123,25 @@ def _check_move(model: nn.Module, destination: torch.device) -> None:
 
 
 def _resolve(precision: Any, model: nn.Module, destination: torch.device | None) -> torch.dtype:
-    if precision in _TARGETS:
+    if isinstance(precision, torch.dtype) and precision in DTYPES:
         return precision
-    if precision != "default":
-        kind = ValueError if isinstance(precision, torch.dtype | str) else TypeError
-        raise kind(f'precision must be "default", {_TARGET_NAMES}, got {precision!r}')
-    devices = [p.device for p in model.parameters()] if destination is None else [destination]
-    on_gpu = {device.type in _GPU_TYPES for device in devices}
-    if len(on_gpu) > 1:
+    try:
+        config = config_of(precision)
+    except (TypeError, ValueError) as error:
+        kind = ValueError if isinstance(precision, torch.dtype) else type(error)
+        raise kind(
+            f"precision must be a policy ({POLICY_NAMES}), a PrecisionConfig, {DTYPE_NAMES}, got {precision!r}"
+        ) from None
+    devices = {p.device for p in model.parameters()} if destination is None else {destination}
+    dtypes = set()
+    for device in devices:  # a comprehension would be a frame of its own before Python 3.12, and move the warning
+        dtypes.add(resolve(device, config, stacklevel=4))
+    if len(dtypes) > 1:
         raise ValueError(
-            "the default precision depends on the device, and this model is partly on a GPU; "
-            "pass a dtype as precision, or move the model with device="
+            f"this policy gives different dtypes on {' and '.join(sorted(map(str, devices)))}, and the model is "
+            "partly on each; pass a dtype as precision, or move the model with device="
         )
-    return torch.bfloat16 if any(on_gpu) else torch.float32
+    return dtypes.pop() if dtypes else config.cpu_dtype
 
 
 def _kept_modules(model: nn.Module, keep_fp32: Any) -> set[nn.Module]:
@@ -213,7 +217,7 @@ def _masters(
         raise ValueError(
             "optimizer holds none of this model's parameters; build it from model.parameters() of this model"
         )
-    trainable = [p for p in groups if p.requires_grad and (p in casts or p.dtype in _TARGETS)]
+    trainable = [p for p in groups if p.requires_grad and (p in casts or p.dtype in DTYPES)]
     for device in {destination if destination and p in casts else p.device for p in trainable}:
         backends.choose(device)
     for p in trainable:
