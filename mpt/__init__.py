@@ -1,6 +1,9 @@
 """The mixed-precision optimizer step for PyTorch, at the speed of memory."""
 
 from mpt.casting import cast_model
+from mpt.config import MixedPrecisionConfig
+from mpt.context import MixedPrecisionContext
+from mpt.flat import FlatBuffer
 from mpt.gradients import (
     accumulate_,
     are_gradients_exploding,
@@ -22,6 +25,7 @@ from mpt.gradients import (
 )
 from mpt.optim.adam import Adam, AdamW
 from mpt.optim.sgd import SGD
+from mpt.policy import PrecisionConfig, PrecisionPolicy, select_dtype
 from mpt.scaler import LossScaler
 
 __version__ = "0.1.0"
@@ -30,7 +34,12 @@ __all__ = [
     "SGD",
     "Adam",
     "AdamW",
+    "FlatBuffer",
     "LossScaler",
+    "MixedPrecisionConfig",
+    "MixedPrecisionContext",
+    "PrecisionConfig",
+    "PrecisionPolicy",
     "accumulate_",
     "are_gradients_exploding",
     "are_gradients_vanishing",
@@ -47,6 +56,7 @@ __all__ = [
     "clip_grad_value_",
     "global_norm",
     "norms",
+    "select_dtype",
     "unscale_",
     "zero_",
 ]

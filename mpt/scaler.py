@@ -73,6 +73,22 @@ class LossScaler(torch.amp.GradScaler):
         first = next(members(optimizer.param_groups), None)
         return self._on(first.param.device if first else torch.device("cpu"))
 
+    # For `MixedPrecisionContext`, which checks gradients without an optimizer
+
+    def _divisor(self, device: torch.device) -> float | torch.Tensor:
+        return self._on(device).value if self._enabled else 1.0
+
+    def _record(self, overflow: torch.Tensor) -> None:
+        """Counts one update, on gradients that were divided by `_divisor`."""
+        if self._enabled:
+            self._on(overflow.device).update(overflow, self._schedule)
+
+    def _become(self, other: "LossScaler") -> None:
+        """Unlike `reset`, this also replaces the settings and forgets the device."""
+        self.__dict__.update(other.__dict__)
+
+    # The interface of torch's scaler
+
     @torch._disable_dynamo
     def scale(self, outputs: Any) -> Any:
         """Multiplies a loss, or each in a list, tuple or other iterable of them, by the scale."""
