@@ -123,7 +123,7 @@ def test_the_plan_fits_in_eight_minutes_and_a_rehearsal_has_all_its_stages(tmp_p
 
 
 def test_a_rehearsal_is_marked_and_keeps_no_figure(tmp_path, monkeypatch):
-    stage = writing(bench_file(1.2345, 31), gpu_check.plan(True, tmp_path)[-1].read)
+    stage = writing(bench_file(1.2345, 31), gpu_check.plan(True, tmp_path)[-2].read)
     monkeypatch.setattr(gpu_check, "plan", lambda *_: [stage])
     monkeypatch.setenv("OUT", str(tmp_path))
     assert gpu_check.main(["--rehearse"]) == 0
