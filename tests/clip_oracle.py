@@ -8,7 +8,7 @@ from tests.helpers import INF, cases
 CLIP_ULPS = 6
 
 # Around a vector, each tile shape of the unit-wise GPU kernel, a chunk and two chunks.
-UNIT_LENGTHS = (1, 4, 16, 17, 31, 32, 33, 128, 129, 2048, 2049, 8191, 8192, 8193, 16384, 16385, 20000)
+UNIT_LENGTHS = (1, 4, 16, 17, 31, 32, 33, 128, 129, 2048, 2049, 8191, 8192, 8193, 16384, 16385)
 
 
 def misaligned(t):

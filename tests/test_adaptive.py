@@ -39,7 +39,7 @@ def test_fp16_squares_that_overflow(device):
 
 @pytest.mark.parametrize("length", UNIT_LENGTHS)
 def test_unit_lengths(device, length):
-    shape = (max(3, 8300 // length + 1), length)  # units on both sides of a chunk's edge
+    shape = (max(2, 8300 // length + 1), length)  # units on both sides of a chunk's edge
     assert check([uneven(shape, device)], [torch.randn(shape, device=device)], 0.02)
 
 

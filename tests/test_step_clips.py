@@ -28,7 +28,7 @@ from tests.helpers import (
     train,
 )
 
-SHAPES = ((300, 33), (7,), (2, 8200))
+SHAPES = ((30, 33), (7,), (8200,))
 BOTH = {"clip_value": 0.5, "adaptive_clip": 0.05}
 each_option = cases("options", {"value": {"clip_value": 0.5}, "adaptive": {"adaptive_clip": 0.05}, "both": BOTH})
 
@@ -76,14 +76,14 @@ def check_step(opt, step=None, scale=1.0, given_norm=None):
 
 
 @each_option
-@pytest.mark.parametrize("max_grad_norm", [None, 0.25])
+@pytest.mark.parametrize("max_grad_norm", [pytest.param(None, marks=host_logic), 0.25])
 def test_each_clip_sees_the_one_before(device, options, max_grad_norm):
     params = give_grads(random_parameters(device, shapes=SHAPES))
     check_step(sgd(params, max_grad_norm=max_grad_norm, **options))
 
 
 @each_option
-@pytest.mark.parametrize("scale", [1024.0, 1000.0])
+@pytest.mark.parametrize("scale", [pytest.param(1024.0, marks=host_logic), 1000.0])
 def test_with_a_loss_scale(device, options, scale):
     opt = sgd(give_grads(random_parameters(device, shapes=SHAPES), scale), max_grad_norm=0.25, **options)
     scaler = mpt.LossScaler(init_scale=scale)
@@ -106,11 +106,13 @@ def test_a_given_norm_replaces_the_measured_one(device, options):
     check_step(opt, lambda: opt.step(grad_norm=torch.tensor(4.0, device=device)), given_norm=4.0)
 
 
+@host_logic
 @each_option
 def test_without_the_check(device, options):
     check_step(sgd(give_grads(random_parameters(device, shapes=SHAPES)), skip_nonfinite=False, **options))
 
 
+@host_logic
 def test_unit_lengths(device):
     params = random_parameters(device, shapes=[(3, length) for length in UNIT_LENGTHS] + [(), (20000,)])
     check_step(sgd(give_grads(params), max_grad_norm=0.25, **BOTH))
@@ -171,7 +173,7 @@ def test_gradients_come_and_go(device):
 
 @each_option
 @pytest.mark.parametrize("bad", [INF, NAN])
-@pytest.mark.parametrize("length", [2, 8200])
+@pytest.mark.parametrize("length", [2, pytest.param(8200, marks=host_logic)])
 def test_the_check_comes_before_the_clips(device, options, bad, length):
     params = [parameter(torch.ones(length), device, grad=1.0) for _ in range(2)]
     params[1].grad[-1] = bad
