@@ -53,4 +53,4 @@ def _decode(opcode: str, operands: list[str]) -> Instruction:
         return plain._replace(jump=operands[0], falls_through=opcode != "s_branch")
     if opcode == "s_endpgm":
         return plain._replace(jump="", falls_through=False)
-    return plain._replace(calls=opcode.startswith("s_swappc"))
+    return plain._replace(calls=opcode.startswith("s_swappc"), multiplies="mul_f32" in opcode)

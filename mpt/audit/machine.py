@@ -8,6 +8,7 @@ class Instruction(NamedTuple):
     jump: str | None = None  # a label at which it may go on; "" is the end of the program
     falls_through: bool = True
     calls: bool = False
+    multiplies: bool = False  # in fp32
     load_bits: int = 0  # from global memory, for each thread
     store_bits: int = 0
     loaded: frozenset[int] = frozenset()  # the registers that such a load fills

@@ -42,12 +42,20 @@ def read(code: Listing, job: Pass) -> dict[str, BlockPath]:
     blocks: dict[str, list[BlockPath]] = {}
     for stops in sorted(found, key=len):
         accesses = [code.instructions[at] for at in stops]
-        trip = [code.instructions[at] for at in flow.round_trip(stops)]
+        trip = [code.instructions[at] for at in flow.round_trip(stops + _first_square(code, stops, job))]
         kind = "misaligned" if any(map(_is_misaligned, accesses)) else "aligned"
         blocks.setdefault(kind, []).append(_measure(accesses, trip, job))
     if found and not any(code.instructions[at].load_bits for stops in found for at in stops):
         blocks["misaligned"] = blocks["aligned"]  # it only writes, so the gradient's address does not matter
     return {kind: _join(blocks[kind], job.kernel.name) for kind in sorted(blocks)}
+
+
+def _first_square(code: Listing, stops: Sequence[int], job: Pass) -> list[int]:
+    """Clamped squares are behind a branch that is never skipped. One of them keeps the route from skipping it."""
+    name = job.kernel.name
+    if not name.endswith("clamped") or name.startswith("measure_units"):
+        return []
+    return [at for at in range(stops[-1], len(code.instructions)) if code.instructions[at].multiplies][:1]
 
 
 def _join(blocks: Sequence[BlockPath], name: str) -> BlockPath:

@@ -64,4 +64,4 @@ def _decode(guarded: bool, opcode: str, operands: str) -> Instruction:
         return plain._replace(jump=label.partition(")")[0], falls_through=guarded or bool(condition.strip()))
     if name in ("EXIT", "RET"):
         return plain._replace(jump="", falls_through=guarded)
-    return plain._replace(calls=name == "CALL")
+    return plain._replace(calls=name == "CALL", multiplies=name == "FMUL")

@@ -71,55 +71,68 @@ CANDIDATES = (
 
 
 def add_tile(carried: Several, stored: Lanes, kind: Const, operands: Several) -> Several:
-    """Adds to the sums and to the peaks. As integers, magnitudes keep their order and a NaN beats them all."""
+    """Adds to the sums, the peaks and the clamped sums."""
+    sums, peaks, clamped = carried
     value = widen(stored, DTYPE)
     size = tl.abs(value)
-    if kind == SQUARES:  # with a limit and a factor, or with neither
-        if len(operands) > 0:
-            value = tl.minimum(size, operands[0], propagate_nan=tl.PropagateNan.ALL) * operands[1]
-        term, size = value * value, tl.abs(value)
+    if kind == PEAK:  # as integers, magnitudes keep their order and a NaN beats them all
+        peaks = tl.maximum(peaks, as_bits(size))
+    elif kind == MAGNITUDES:
+        sums += size
     elif kind == POWERS:
-        term = relative_power(size, operands[1:], operands[0])
+        sums += relative_power(size, operands[1:], operands[0])
     else:
-        term = size
-    return carried[0] + term, tl.maximum(carried[1], as_bits(size) if kind == PEAK else size)
+        sums, peaks = sums + value * value, tl.maximum(peaks, size)
+        if len(operands) > 0:  # a limit and a factor
+            size = tl.minimum(size, operands[0], propagate_nan=tl.PropagateNan.ALL) * operands[1]
+            clamped += size * size
+    return sums, peaks, clamped
+
+
+def add_up(sums: Lanes) -> Lanes:
+    return tl.sum(pairwise_sum(tl.reshape(sums, (1, SUMS))))
 
 
 def sweep(chunk: Several, kind: Const, operands: Several, access: Const) -> Several:
-    """The chunk's sum, and its peak magnitude: always for PEAK, and for SQUARES where the sum is tiny."""
+    """The chunk's sum; its peak magnitude, for PEAK and where a sum of squares is tiny; and its clamped sum."""
     address, start, count = chunk
-    sums, peaks = tl.zeros((SUMS,), tl.float32), tl.zeros((SUMS,), tl.int32 if kind == PEAK else tl.float32)
+    zeros = tl.zeros((SUMS,), tl.float32)
+    carried = (zeros, as_bits(zeros) if kind == PEAK else zeros, zeros)
     if access == RAGGED or kind == POWERS:  # unrolled, the powers would be thousands of instructions
         done = 0
         while done < count:
             stored = load(address, DTYPE, (start + done, count - done, SUMS, access))
-            sums, peaks = add_tile((sums, peaks), stored, kind, operands)
+            carried = add_tile(carried, stored, kind, operands)
             done += SUMS
     else:
         tiles: Several = ()
         for at in tl.static_range(0, CHUNK, SUMS):
             tiles = tiles + (load(address, DTYPE, (start + at, SUMS, SUMS, access)),)  # noqa: RUF005
-        for k in tl.static_range(CHUNK // SUMS):
-            sums, peaks = add_tile((sums, peaks), tiles[k], kind, operands)
-    total, peak = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
+        # A limit is never negative. But ptxas does not mix the two sides of a branch, so no load waits.
+        if operands[0] != -1.0 if CLAMPS else True:
+            for k in tl.static_range(CHUNK // SUMS):
+                carried = add_tile(carried, tiles[k], kind, operands)
+    total, peak, clamped = tl.zeros((), tl.float32), tl.zeros((), tl.float32), tl.zeros((), tl.float32)
     if kind == PEAK:
-        peak = as_float(tl.max(peaks))
+        peak = as_float(tl.max(carried[1]))
     else:
-        total = tl.sum(pairwise_sum(tl.reshape(sums, (1, SUMS))))
-    if kind == SQUARES:  # noqa: SIM102
+        total = add_up(carried[0])
+    if kind == SQUARES:
+        if len(operands) > 0:
+            clamped = add_up(carried[2])
         if total < SMALLEST_SUM:
-            peak = tl.max(peaks)
-    return total, peak
+            peak = tl.max(carried[1])
+    return total, peak, clamped
 
 
 def look(chunk: Several, kind: Const, operands: Several, aligned: Const) -> Several:
     if chunk[2] < CHUNK:
-        total, peak = sweep(chunk, kind, operands, RAGGED)
+        found = sweep(chunk, kind, operands, RAGGED)
     elif misalignment(chunk[0], DTYPE) != 0:
-        total, peak = sweep(chunk, kind, operands, NARROW)
+        found = sweep(chunk, kind, operands, NARROW)
     else:
-        total, peak = sweep(chunk, kind, operands, aligned)
-    return total, peak
+        found = sweep(chunk, kind, operands, aligned)
+    return found
 
 
 def mended(chunk: Several, total: Lanes, peak: Lanes, limit: Lanes) -> Lanes:
@@ -127,7 +140,7 @@ def mended(chunk: Several, total: Lanes, peak: Lanes, limit: Lanes) -> Lanes:
     exact = total.to(tl.float64)
     if (total == INF) | (peak > 0.0):
         factor = tl.where(total == INF, SCALE_DOWN, SCALE_UP)
-        exact = sweep(chunk, SQUARES, (limit, factor), RAGGED)[0].to(tl.float64)
+        exact = sweep(chunk, SQUARES, (limit, factor), RAGGED)[2].to(tl.float64)
         exact = exact / (factor.to(tl.float64) * factor.to(tl.float64))
     return exact
 
@@ -137,17 +150,16 @@ def setting(settings: Lanes, which: Const) -> Lanes:
 
 
 def measure_chunk(chunk: Several, settings: Lanes, group: Lanes, aligned: Const) -> Several:
-    """RAW and CLIPPED. A second look finds the chunk in the cache."""
+    """RAW and CLIPPED. The second look of POWERS finds the chunk in the cache."""
     second = tl.full((), 1.0, tl.float64)
     if KIND == SQUARES:
-        total, peak = look(chunk, SQUARES, (), aligned)
+        limit = (setting(group, CLIP_VALUE) * setting(settings, SCALE)).to(tl.float32) if CLAMPS else INF
+        total, peak, clamped = look(chunk, SQUARES, (limit, 1.0) if CLAMPS else (), aligned)
         first = mended(chunk, total, peak, tl.full((), INF, tl.float32))
         second = first
-        if CLAMPS:
-            limit = (setting(group, CLIP_VALUE) * setting(settings, SCALE)).to(tl.float32)
+        if CLAMPS:  # noqa: SIM102
             if (setting(settings, MAX_NORM) < INF) & (first > limit.to(tl.float64) * limit.to(tl.float64)):
-                total, peak = look(chunk, SQUARES, (limit, 1.0), aligned)
-                second = mended(chunk, total, peak, limit)
+                second = mended(chunk, clamped, tl.where(clamped < SMALLEST_SUM, limit, 0.0), limit)
     elif KIND == MAGNITUDES:
         first = look(chunk, MAGNITUDES, (), aligned)[0].to(tl.float64)
     else:
