@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpt.engine import operations, transfer
+from mpt.engine import operations, shards, transfer
 from mpt.engine.jobs import Operand
 from mpt.engine.scale import check_scale
 from mpt.forms import Form, Tensors, limit
@@ -181,6 +181,8 @@ def zero_(grads: Tensors) -> None:
 
 def _gradients_of(parameters: torch.Tensor | Iterable[torch.Tensor]) -> Operand:
     form = Form(parameters, "parameters")
+    for index, param in enumerate(form.values):
+        shards.check(param, form.name(index))
     form.values = [None if p is None else p.grad for p in form.values]
     operand = form.operand(form.distinct())
     return Operand(operand.tensors, lambda k: f"the gradient of {operand.name(k)}")

@@ -71,7 +71,7 @@ class LossScaler(torch.amp.GradScaler):
 
     def _beside(self, optimizer: torch.optim.Optimizer) -> Scale:
         first = next(members(optimizer.param_groups), None)
-        return self._on(first.param.device if first else torch.device("cpu"))
+        return self._on(first.weight.device if first else torch.device("cpu"))
 
     # For `MixedPrecisionContext`, which checks gradients without an optimizer
 
@@ -122,8 +122,8 @@ class LossScaler(torch.amp.GradScaler):
             raise RuntimeError("step() has already been called since the last update(); call update() first")
         if kwargs.get("closure") is not None or (args and callable(args[0])):
             raise RuntimeError("a closure cannot be used with loss scaling; run it yourself before step()")
-        if isinstance(optimizer, FusedOptimizer):
-            result = self._step_fused(optimizer, args, kwargs)
+        if fused := _fused_within(optimizer):
+            result = self._step_fused(optimizer, fused, args, kwargs)
         else:
             if id(optimizer) not in self._overflows:
                 self.unscale_(optimizer)
@@ -131,15 +131,14 @@ class LossScaler(torch.amp.GradScaler):
         self._stepped.add(id(optimizer))
         return result
 
-    def _step_fused(self, optimizer: FusedOptimizer, args: Any, kwargs: Any) -> Any:
+    def _step_fused(self, optimizer: torch.optim.Optimizer, fused: FusedOptimizer, args: Any, kwargs: Any) -> Any:
         found = self._overflows.get(id(optimizer))
-        name, value = ("grad_scale", self._beside(optimizer).value) if found is None else ("found_inf", found)
-        setattr(optimizer, name, value)
+        fused._scaling.update({"scale": self._beside(optimizer).value} if found is None else {"overflow": found})
         try:
             result = optimizer.step(*args, **kwargs)
         finally:
-            delattr(optimizer, name)
-        self._overflows[id(optimizer)] = optimizer.step_skipped
+            fused._scaling.clear()
+        self._overflows[id(optimizer)] = fused.step_skipped
         return result
 
     @torch._disable_dynamo
@@ -237,6 +236,13 @@ class LossScaler(torch.amp.GradScaler):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
+
+
+def _fused_within(optimizer: Any) -> FusedOptimizer | None:
+    """The mpt optimizer that does the work: this one, or what `ZeroRedundancyOptimizer` or Accelerate has wrapped."""
+    while optimizer is not None and not isinstance(optimizer, FusedOptimizer):
+        optimizer = getattr(optimizer, "optim", None) or getattr(optimizer, "optimizer", None)
+    return optimizer
 
 
 def _unscale_(optimizer: torch.optim.Optimizer, scale: torch.Tensor) -> torch.Tensor:

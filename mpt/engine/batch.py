@@ -1,5 +1,6 @@
 """A list of tensors as kernel tables, one for each device, and the three phases that run on them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from mpt.engine import transfer
 from mpt.engine.ledger import Ledger
 from mpt.engine.part import Entry, Part
+from mpt.engine.ranks import Ranks, Totals, all_gathered, memberships
 from mpt.engine.settings import GroupSettings, StepSettings, write_settings
 from mpt.kernels.layout import CLIPPED, COEFS, LIMIT, RAW, UNITS, Gauge, Span
 
@@ -23,7 +25,7 @@ class Phases(NamedTuple):
 class Batch:
     """Call `point` for the addresses and `configure`; then `measure`, `decide` (or `preset`) and `update`."""
 
-    def __init__(self, entries: Sequence[Entry], groups: int, ledger: Ledger, home: torch.device) -> None:
+    def __init__(self, entries: Sequence[Entry], groups: int, ledger: Ledger, home: torch.device, ranks: Ranks) -> None:
         """`home` is where the decision is made if there are no entries."""
         members: dict[torch.device, list[int]] = {} if entries else {home: []}
         for index, entry in enumerate(entries):
@@ -32,6 +34,9 @@ class Batch:
         self.devices = list(members)
         self._parts = [Part(device, [entries[i] for i in own], groups, ledger) for device, own in members.items()]
         self._members = [np.array(own, np.int64) for own in members.values()]
+        self._shares = [entry.share for entry in entries]
+        alone = ranks.shard_group is None and not any(share.spread for share in ranks.shares)
+        self._across_ranks = None if alone else Totals(ranks, self._shares, self.devices[0])
         self._phases: Phases | None = None
         self._preset_limit: float | None = None
 
@@ -55,7 +60,7 @@ class Batch:
             part.live_settings = write_settings(part.settings.host, part.device, step, groups, capturing)
             part.settings.send(capturing)
             part.rows.send(capturing)
-        self._phases, self._measures, self._scale = phases, phases.measures, step.scale
+        self._phases, self._measures, self._step = phases, phases.measures, step
 
     def measure(self) -> None:
         for part in self._parts:
@@ -64,7 +69,7 @@ class Batch:
             for gauge, span in _measures(part, self._measures):
                 part.backend.measure(part.table, gauge, span)
             if part.units.has_long:
-                part.units.finish(part.table, self._scale)
+                part.units.finish(part.table, self._step.scale)
 
     def decide(self, prepare: Callable[..., Any]) -> None:
         for part, totals in zip(self._parts, self._totals(), strict=True):
@@ -72,12 +77,23 @@ class Batch:
 
     def _totals(self) -> list[torch.Tensor]:
         """For each device, the rows of RAW and CLIPPED whose sums are the global ones."""
-        if not self._measures:
+        overflow = self._step.overflow if isinstance(self._step.overflow, torch.Tensor) else None
+        if not self._measures and (overflow is None or not self._across_ranks):
             return [part.table.partials[:0] for part in self._parts]
-        if len(self._parts) == 1:
+        if len(self._parts) == 1 and not self._across_ranks:
             return [self._parts[0].table.partials]
-        total = torch.stack([self.sums(RAW).sum(), self.sums(CLIPPED).sum()])[None]
+        if not self._measures:  # only an overflow is to be shared, and no stale sum must take the blame for it
+            for part in self._parts:
+                part.table.partials.zero_()
+        sums = torch.stack([self.sums(RAW), self.sums(CLIPPED)], 1)
+        total = self._across_ranks(sums, overflow) if self._across_ranks else sums.sum(0, keepdim=True)
         return [total.to(device) for device in self.devices]
+
+    def on_any_rank(self, flag: torch.Tensor) -> torch.Tensor:
+        if not self._across_ranks:
+            return flag
+        nothing = torch.zeros((len(self._shares), 1), dtype=torch.float64, device=self.devices[0])
+        return self._across_ranks(nothing, flag)[0, 0] != 0
 
     def preset(self, limit: float) -> None:
         """Saves the launch of `decide` where nothing is to be decided: all is active, and only clamped."""
@@ -97,17 +113,23 @@ class Batch:
     # What `measure` found, on the first device
 
     def sums(self, column: int) -> torch.Tensor:
-        """Each entry's sum of squares."""
+        """Each entry's sum of squares, on this rank."""
         return self._gather([part.reduce_rows(part.table.partials[:, column], "sum") for part in self._parts])
 
     def norms(self, order: float) -> torch.Tensor:
-        """Each entry's norm, in float64."""
-        if order == 2:
-            return self.sums(RAW).sqrt()
-        return self._gather([_row_norms(part, order) for part in self._parts])
+        """Each entry's norm over all its shards, in float64."""
+        norms = self.sums(RAW).sqrt() if order == 2 else self._gather([_row_norms(p, order) for p in self._parts])
+        for group, entries in self._cutting_groups:
+            norms.index_copy_(0, entries, joint_norm(all_gathered(norms[entries], group), order))
+        return norms
+
+    @functools.cached_property
+    def _cutting_groups(self) -> list[tuple[Any, torch.Tensor]]:
+        return memberships([share.spread.cutting() if share.spread else () for share in self._shares], self.devices[0])
 
     def any_unit_clipped(self) -> torch.Tensor:
-        return torch.stack([part.table.factors.min().to(self.devices[0]) for part in self._parts]).min() < 1
+        lowest = torch.stack([part.table.factors.min().to(self.devices[0]) for part in self._parts]).min()
+        return self.on_any_rank(lowest < 1)
 
     def _gather(self, by_part: list[torch.Tensor]) -> torch.Tensor:
         if len(by_part) == 1:
@@ -133,6 +155,6 @@ def _row_norms(part: Part, order: float) -> torch.Tensor:
 
 
 def joint_norm(norms: torch.Tensor, order: float) -> torch.Tensor:
-    """The norm of everything, from the norms of its parts."""
-    top = norms.max() if len(norms) else norms.sum()
-    return _root(top, ((norms / top) ** order).sum(), order)
+    """The norm of everything, from the norms of its parts along dimension 0."""
+    top = norms.amax(0) if len(norms) else norms.sum(0)
+    return _root(top, ((norms / top) ** order).sum(0), order)

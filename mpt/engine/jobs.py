@@ -4,16 +4,17 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from mpt.engine import buffers, tensors
+from mpt.engine import buffers, shards, tensors
 from mpt.engine.batch import Batch
 from mpt.engine.guard import Guard
 from mpt.engine.ledger import Ledger
 from mpt.engine.part import Entry
-from mpt.engine.units import unit_length
+from mpt.engine.ranks import Ranks, Share
+from mpt.engine.units import Cut, cut_into_units
 from mpt.kernels.layout import (
     ABSENT,
     DTYPES,
@@ -50,8 +51,16 @@ class Task(NamedTuple):
     copy_dtype: torch.dtype | None = None
 
 
+def _spreads(wholes: Sequence[torch.Tensor]) -> list[Any]:
+    if not shards.any_distributed(wholes):
+        return []
+    # Meshes of process groups that were made anew are equal to the old ones, so they go by identity.
+    return [spread and (id(spread.mesh), spread.cuts) for spread in map(shards.spread_of, wholes)]
+
+
 class Job:
-    def __init__(self, task: Task, operands: Mapping[int, Operand]) -> None:
+    def __init__(self, task: Task, operands: Mapping[int, Operand], wholes: Sequence[torch.Tensor]) -> None:
+        """The operands are local; `wholes` are the gradients as they were given, DTensors or not."""
         grads = operands[GRAD]
         for operand in operands.values():
             for index, (tensor, grad) in enumerate(zip(operand.tensors, grads.tensors, strict=True)):
@@ -68,32 +77,36 @@ class Job:
             for index, tensor in enumerate(operand.tensors)
             if not tensors.has_layout(tensor, self._layouts[index])
         ]
-        self._entries = [self._entry(operands, index) for index in range(len(leaders))]
+        self._entries = [self._entry(operands, index, whole) for index, whole in enumerate(wholes)]
+        self._spreads = _spreads(wholes)
         self.ledger = Ledger()
         with torch.inference_mode(False):
-            self.batch = Batch(self._entries, 1, self.ledger, torch.device("cpu"))
+            self.batch = Batch(
+                self._entries, 1, self.ledger, torch.device("cpu"), Ranks([e.share for e in self._entries])
+            )
         self._context = self._surroundings()
         self._addresses: dict[int, list[int]] = {}
 
-    def _entry(self, operands: Mapping[int, Operand], index: int) -> Entry:
+    def _entry(self, operands: Mapping[int, Operand], index: int, whole: torch.Tensor) -> Entry:
         task, grad = self._task, operands[GRAD].tensors[index]
         dtypes = {column: DTYPES[operand.tensors[index].dtype] for column, operand in operands.items()}
         target = dtypes.get(WEIGHT, DTYPES[task.copy_dtype or grad.dtype])
         variant = Variant(task.rule, dtypes[GRAD], target, OWNED if MASTER in operands else PLAIN, task.kind == UNITS)
         gauge = Gauge(dtypes[GRAD], task.kind, reference=dtypes.get(REFERENCE, ABSENT))
-        unit = unit_length(grad, task.unitwise) if task.kind == UNITS else 0
-        return Entry(grad.device, variant, gauge, grad.numel(), 0, 0, unit)
+        units = cut_into_units(whole, task.unitwise) if task.kind == UNITS else Cut()
+        return Entry(grad.device, variant, gauge, grad.numel(), 0, 0, units, Share(shards.spread_of(whole)))
 
     def _surroundings(self) -> tuple[object, ...]:
         """Tables may be used again only in the stream that last used them, or two calls could overlap."""
         streams = (torch.cuda.current_stream(device) for device in self.batch.devices if device.type == "cuda")
         return os.environ.get("MPT_BACKEND"), *streams
 
-    def fits(self, task: Task, operands: Mapping[int, Operand]) -> bool:
+    def fits(self, task: Task, operands: Mapping[int, Operand], spreads: list[Any]) -> bool:
         return (
             task == self._task
             and operands.keys() == self._guards.keys()
             and all(guard.holds(operands[column].tensors) for column, guard in self._guards.items())
+            and spreads == self._spreads
             and self._surroundings() == self._context
             and not self.batch.is_capturing()
         )
@@ -161,14 +174,14 @@ class _Recent(threading.local):
 _recent = _Recent()
 
 
-def job_for(task: Task, operands: Mapping[int, Operand]) -> Job:
+def job_for(task: Task, operands: Mapping[int, Operand], wholes: Sequence[torch.Tensor]) -> Job:
     """Raises, with nothing written, unless the kernels can take the operands."""
-    jobs = _recent.jobs
+    jobs, spreads = _recent.jobs, _spreads(wholes)
     for index, job in enumerate(jobs):
-        if job.fits(task, operands):
+        if job.fits(task, operands, spreads):
             jobs.insert(0, jobs.pop(index))
             return job
-    job = Job(task, operands)
+    job = Job(task, operands, wholes)
     if not job.batch.is_capturing():  # a graph keeps its tables to itself
         jobs[:] = [job, *jobs[: _KEPT - 1]]
     return job

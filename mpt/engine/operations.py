@@ -1,10 +1,12 @@
 """The operations on lists of tensors, each a few phases of a batch. Results stay on the device."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
+from mpt.engine import shards
 from mpt.engine.batch import Phases, joint_norm
 from mpt.engine.jobs import Job, Operand, Task, job_for
 from mpt.engine.settings import GroupSettings, Scalar, StepSettings
@@ -37,7 +39,44 @@ def _run(
     group: GroupSettings = _NO_GROUP,
     decides: bool = True,
 ) -> tuple[Job, list[torch.Tensor]]:
-    job = job_for(task, operands)
+    if any(shards.any_distributed(operand.tensors) for operand in operands.values()):
+        return _run_on_shards(task, operands, lambda *local: _run_locally(*local, phases, step, group, decides))
+    return _run_locally(task, operands, operands[GRAD].tensors, phases, step, group, decides)
+
+
+def _run_on_shards(
+    task: Task, operands: dict[int, Operand], run: Callable[..., tuple[Job, list[torch.Tensor]]]
+) -> tuple[Job, list[torch.Tensor]]:
+    """All operands go where the one that is written lies, or else the gradient, with pending sums carried out."""
+    leader = operands.get(WEIGHT, operands[GRAD])
+    for operand in operands.values():
+        for index, (tensor, partner) in enumerate(zip(operand.tensors, leader.tensors, strict=True)):
+            shards.check(tensor, operand.name(index), may_be_partial=True)
+            shards.check_partner(tensor, operand.name(index), partner, leader.name(index))
+    wholes = list(map(shards.reduced, leader.tensors))
+    local = {}
+    for column, operand in operands.items():
+        placed = wholes if operand is leader else map(shards.placed_like, operand.tensors, wholes)
+        local[column] = Operand(list(map(shards.local, placed)), operand.name)
+    job, copies = run(task, local, wholes)
+    if task.in_place or WEIGHT in operands:
+        for given, whole in zip(leader.tensors, wholes, strict=True):
+            if whole is not given:
+                given.detach().copy_(whole)
+        torch.autograd.graph.increment_version(leader.tensors)
+    return job, list(map(shards.wrapped_like, copies, wholes))
+
+
+def _run_locally(
+    task: Task,
+    operands: dict[int, Operand],
+    wholes: Sequence[torch.Tensor],
+    phases: Phases,
+    step: StepSettings,
+    group: GroupSettings,
+    decides: bool,
+) -> tuple[Job, list[torch.Tensor]]:
+    job = job_for(task, operands, wholes)
     with job.aimed_at(operands) as copies:
         job.batch.configure(step, [group], phases, job.batch.is_capturing())
         job.batch.measure()
@@ -101,7 +140,7 @@ def divide(grads: Operand, divisor: Scalar, in_place: bool) -> tuple[list[torch.
     """In place, or into new fp32 tensors. Also gives a 0-dim bool: whether any result is not finite."""
     task = Task(rules.DIVIDE, in_place=in_place, copies=not in_place, copy_dtype=None if in_place else torch.float32)
     job, copies = _run(task, {GRAD: grads}, _UPDATE, group=GroupSettings((divisor,)))
-    return copies, job.ledger.wrote_nonfinite()
+    return copies, job.batch.on_any_rank(job.ledger.wrote_nonfinite())
 
 
 def _apply(rule: Rule, targets: Operand, sources: Operand) -> None:

@@ -10,7 +10,8 @@ import torch
 
 from mpt.engine import transfer
 from mpt.engine.ledger import Ledger
-from mpt.engine.units import Units, segment_reduce
+from mpt.engine.ranks import Share
+from mpt.engine.units import Cut, Units, segment_reduce
 from mpt.kernels.backends import backend_for
 from mpt.kernels.layout import (
     CHUNK,
@@ -41,7 +42,8 @@ class Entry(NamedTuple):
     numel: int
     group: int
     position: int  # by which the ledger knows it
-    unit: int = 0  # elements in each unit, if it is clipped by units
+    units: Cut = Cut()  # if it is clipped by units
+    share: Share = Share()
 
 
 class Part:
@@ -56,11 +58,11 @@ class Part:
         self._order = order = np.array([row for kind in kinds for row in members[kind]], np.int32)
 
         host = np.zeros((len(entries), COLUMNS), np.int64)
-        facts = [(entry.numel, entry.group, entry.position, entry.unit) for entry in entries]
+        facts = [(entry.numel, entry.group, entry.position, entry.units.length) for entry in entries]
         host[:, [NUMEL, GROUP, INDEX, UNIT]] = np.array(facts, np.int64).reshape(-1, 4)
         self._chunks = chunks = -(-host[order, NUMEL] // CHUNK)
         host[order, FIRST_CHUNK] = np.cumsum(chunks) - chunks
-        self.units = Units(host, device)
+        self.units = Units(host, [entry.units for entry in entries], device)
         self.rows = transfer.Mirror(host, device)
         self.settings = transfer.Mirror(np.zeros((groups, 2 * SETTINGS), np.int64), device)
         self.live_settings: list[torch.Tensor] = []

@@ -24,7 +24,7 @@ def judge(raw: Lanes, clipped: Lanes, s: Several) -> Several:
     """From the totals of the scaled gradients and the step's settings: norm, skip, unscale and clip factor."""
     unscale = div(1.0, s[SCALE])
     norm = single(where(s[HAS_NORM] != 0.0, s[GIVEN_NORM], sqrt(raw) * unscale))
-    finite = magnitude(norm) < INF
+    finite = (magnitude(norm) < INF) & (raw < INF)  # beside a given norm, `raw` brings other ranks' overflows
     # The clip uses a norm as the user sees it, so that handing that norm back in gives the same bits.
     exact = where(s[HAS_NORM] != 0.0, s[GIVEN_NORM], sqrt(clipped) * unscale)
     seen = where(magnitude(single(exact)) < INF, single(exact), exact)

@@ -42,6 +42,7 @@ class Adam(FusedOptimizer):
         clip_value: float | None = None,
         adaptive_clip: float | None = None,
         adaptive_clip_eps: float = 1e-3,
+        shard_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -60,7 +61,7 @@ class Adam(FusedOptimizer):
             "adaptive_clip": adaptive_clip,
             "adaptive_clip_eps": adaptive_clip_eps,
         }
-        super().__init__(params, defaults, max_grad_norm, skip_nonfinite)
+        super().__init__(params, defaults, max_grad_norm, skip_nonfinite, shard_group)
 
     def _rule(self, group: Group) -> tuple[Rule, tuple[str, ...]]:
         if group["amsgrad"]:
@@ -100,6 +101,7 @@ class AdamW(Adam):
         clip_value: float | None = None,
         adaptive_clip: float | None = None,
         adaptive_clip_eps: float = 1e-3,
+        shard_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__(
             params,
@@ -117,6 +119,7 @@ class AdamW(Adam):
             max_grad_norm=max_grad_norm,
             skip_nonfinite=skip_nonfinite,
             master=master,
+            shard_group=shard_group,
             clip_value=clip_value,
             adaptive_clip=adaptive_clip,
             adaptive_clip_eps=adaptive_clip_eps,

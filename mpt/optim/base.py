@@ -1,25 +1,24 @@
 """What all of mpt's optimizers share."""
 
-import contextlib
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch.optim.optimizer import ParamsT
 
-from mpt.engine import tensors, transfer
+from mpt.engine import shards, transfer
 from mpt.engine.batch import Phases
 from mpt.engine.ledger import Ledger
 from mpt.engine.settings import GroupSettings, Scalar, StepSettings
-from mpt.kernels import eager
 from mpt.kernels.layout import ALARM_STREAK, IGNORE, SKIP, Rule
-from mpt.optim import checkpoint
+from mpt.optim import checkpoint, masters
 from mpt.optim.binding import Binding
-from mpt.optim.options import Group, Member, Plan, clip_settings, master_mode, members
-from mpt.optim.state import Store, extra_of, need_of, read_master
+from mpt.optim.options import Group, Plan, clip_settings, master_mode, members
+from mpt.optim.sharding import shard_group_of
+from mpt.optim.state import Store
 from mpt.optim.watch import ParamState, State
 
 
@@ -36,7 +35,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         """The group's hyperparameters, validated, in the order in which the rule's `prepare` takes them."""
         raise NotImplementedError
 
-    def __init__(self, params: ParamsT, defaults: Group, max_grad_norm: float | None, skip_nonfinite: bool) -> None:
+    def __init__(
+        self, params: ParamsT, defaults: Group, max_grad_norm: float | None, skip_nonfinite: bool, shard_group: Any
+    ) -> None:
+        self._shard_group = shard_group_of(shard_group)
+        defaults = {**defaults, "replicated": False}
         self.max_grad_norm, self.skip_nonfinite = max_grad_norm, skip_nonfinite
         self._read([defaults])
         super().__init__(params, {**defaults, checkpoint.FORMAT_KEY: checkpoint.FORMAT})
@@ -46,6 +49,9 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _unbind(self) -> None:
         self._store = Store()
+        # Filled by `LossScaler` for the length of a step. A dict, which it reaches through wrappers that forward
+        # attribute reads but not writes.
+        self._scaling: dict[str, torch.Tensor] = {}
         self._binding: Binding | None = None
         self._captured: set[Binding] = set()  # graphs point into their tables
 
@@ -101,14 +107,20 @@ class FusedOptimizer(torch.optim.Optimizer):
                 raise TypeError("grad_norm must be a floating-point tensor; pass the norm as a 0-dim tensor")
             if grad_norm.numel() != 1:
                 raise ValueError(f"grad_norm has shape {tuple(grad_norm.shape)}; pass one 0-dim norm")
-        # Both torch's scaler and ours set these two for the length of the call.
-        scale, overflow = self.__dict__.get("grad_scale"), self.__dict__.get("found_inf")
+        scale, overflow = self._scaling.get("scale"), self._scaling.get("overflow")
+        if "found_inf" in self.__dict__:  # torch's scaler sets these two for the length of the call
+            if self._shard_group.group is not None:
+                raise RuntimeError(
+                    "torch.amp.GradScaler sees only this rank's share of a shard_group, so the ranks' scales would "
+                    "drift apart; use mpt.LossScaler"
+                )
+            scale, overflow = self.__dict__.get("grad_scale"), shards.local(self.__dict__["found_inf"])
         return StepSettings(
             scale=1.0 if scale is None else scale,
             overflow=0.0 if overflow is None else overflow,
             check=SKIP if self.skip_nonfinite or scale is not None or overflow is not None else IGNORE,
             has_norm=grad_norm is not None,
-            given_norm=0.0 if grad_norm is None else grad_norm,
+            given_norm=0.0 if grad_norm is None else shards.local(shards.reduced(grad_norm)),
             max_norm=math.inf if self.max_grad_norm is None else self.max_grad_norm,
         )
 
@@ -116,7 +128,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         plans, settings = [], []
         for group in groups:
             value, ratio, floor = clip_settings(group)
-            plans.append(Plan(*self._rule(group), master_mode(group), value < math.inf, ratio < math.inf))
+            plans.append(
+                Plan(
+                    *self._rule(group),
+                    master_mode(group),
+                    value < math.inf,
+                    ratio < math.inf,
+                    bool(group["replicated"]),
+                )
+            )
             settings.append(GroupSettings(self._hypers(group), -1.0 if group["maximize"] else 1.0, value, ratio, floor))
         return plans, settings
 
@@ -126,13 +146,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             grads = binding.gradients()
             if grads is not None:
                 return binding, grads
-        if any(map(transfer.is_capturing, {member.param.device for member in members(self.param_groups)})):
+        if any(map(transfer.is_capturing, {member.weight.device for member in members(self.param_groups)})):
             raise RuntimeError(
                 "step() cannot bind its buffers while a CUDA graph is captured; "
                 "run one eager step first, with the same parameters and gradient dtypes"
             )
         self._binding = binding = None  # frees its tables first
-        self._binding = binding = Binding(self.param_groups, plans, self.state, self._store, self._ledger)
+        self._binding = binding = Binding(
+            self.param_groups, plans, self.state, self._store, self._ledger, self._shard_group.group
+        )
         return binding, binding.gradients() or []
 
     def _warn_if_stuck(self) -> None:
@@ -160,7 +182,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self._ledger.status:
             return self._ledger.skipped()
         first = next(members(self.param_groups), None)
-        return torch.zeros((), dtype=torch.bool, device=first.param.device if first else "cpu")
+        return torch.zeros((), dtype=torch.bool, device=first.weight.device if first else "cpu")
 
     @property
     def skipped_steps(self) -> int:
@@ -179,59 +201,52 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         """Asks torch's scaler to leave the unscaling to us. It refuses fp16 gradients otherwise; but with
         this set, Lightning refuses `gradient_clip_val` and Accelerate misses skips, so it is set only then."""
+        if self._shard_group.group is not None:  # or one rank could skip the step that the others wait in
+            return True
         params = (param for group in self.param_groups for param in group["params"])
         return any((p.grad_dtype if p.grad is None else p.grad.dtype) == torch.float16 for p in params)
 
     # Masters
 
-    def _member(self, param: torch.Tensor) -> Member:
-        for member in members(self.param_groups):
-            if member.param is param:
-                tensors.check(param, member.name)
-                return member
-        raise ValueError("that tensor is not one of this optimizer's parameters; pass one from param_groups")
-
     def master_weights(self, p: torch.Tensor) -> torch.Tensor:
         """A copy of the parameter's fp32 value."""
-        return read_master(self._member(p), self.state.get(p, {}))
+        return masters.get(self, masters.member_of(self, p))
 
     def set_master_weights(self, p: torch.Tensor, value: torch.Tensor) -> None:
         """Sets the parameter's fp32 value exactly, and the weight with it."""
         self._set_masters([(p, value)])
 
     def _set_masters(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        plans, _ = self._read(self.param_groups)
-        everyone = {id(member.param): member for member in members(self.param_groups)}
-        pairs, needs = list(pairs), {}
-        for param, value in pairs:
-            member = everyone.get(id(param)) or self._member(param)
-            tensors.check(param, member.name)
-            if not isinstance(value, torch.Tensor) or not value.is_floating_point():
-                raise TypeError(f"the value for {member.name} must be a floating-point tensor; pass one in fp32")
-            if value.shape != param.shape:
-                raise ValueError(
-                    f"the value for {member.name} has shape {tuple(value.shape)}; pass one of {tuple(param.shape)}"
-                )
-            if param.dtype != torch.float32:
-                needs[id(param)] = need_of(member, plans[member.group])
-        if needs and not self.state:
-            # Distributed checkpointing loads only the keys that a non-empty state has: so all, or none.
-            for member in everyone.values():
-                with contextlib.suppress(TypeError, ValueError):
-                    tensors.check(member.param, member.name)
-                    if member.param.requires_grad:
-                        needs.setdefault(id(member.param), need_of(member, plans[member.group]))
-        self._store.settle(sorted(needs.values(), key=lambda need: need.member.position), self.state)
-        for param, value in pairs:
-            extra = extra_of(param, self.state.get(param, {}))
-            eager.write_master(value.detach().to(param.device, torch.float32), param.detach(), extra)
+        masters.set_all(self, self._store, self._read(self.param_groups)[0], pairs)
+
+    def master_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
+        """`model.state_dict()`, with copies of the optimized weights in full fp32. DTensors stay DTensors."""
+        return masters.state_dict(self, model)
+
+    def load_master_state_dict(self, model: torch.nn.Module, state: Mapping[str, Any]) -> None:
+        """The exact inverse of `master_state_dict`. It raises, with nothing changed, unless all keys and shapes fit."""
+        masters.load_state_dict(self, self._store, self._read(self.param_groups)[0], model, state)
 
     # The rest of torch's protocol
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
             self._read([{**self.defaults, **param_group}])
+            self._check_scope(param_group)
         super().add_param_group(param_group)
+
+    def _check_scope(self, group: Group) -> None:
+        """Wrappers such as `ZeroRedundancyOptimizer` repeat the optimizer's own keywords in every group."""
+        own = {
+            "max_grad_norm": self.max_grad_norm,
+            "skip_nonfinite": self.skip_nonfinite,
+            "shard_group": self._shard_group.group,
+        }
+        for key, value in own.items():
+            if group.get(key) not in (None, value):
+                raise ValueError(f"{key} holds for the whole optimizer, not for one group; pass it to the constructor")
+        if "shard_group" in group:
+            group["shard_group"] = None  # the wrapper copies this back, which keeps its checkpoints picklable
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a checkpoint of this optimizer or of its torch namesake, or raises and changes nothing."""
@@ -255,7 +270,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(self.state)
-        kept = ("_max_grad_norm", "skip_nonfinite", "_ledger", "_has_norm")
+        kept = ("_max_grad_norm", "skip_nonfinite", "_ledger", "_has_norm", "_shard_group")
         return {**super().__getstate__(), "state": state, **{name: getattr(self, name) for name in kept}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """Ties an optimizer's parameters, gradients and state to the engine's tables, and notices when they change.
 
-The checks in `holds` and `aim` run on every step, so they are a few C loops over lists. Anything that looks
+The checks in `holds` and `gradients` run on every step, so they are a few C loops over lists. Anything that looks
 at tensors one by one in Python runs only after one of them has failed.
 """
 
@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpt.engine import tensors
+from mpt.engine import shards, tensors
 from mpt.engine.batch import Batch
 from mpt.engine.guard import Guard
 from mpt.engine.ledger import Ledger
 from mpt.engine.part import Entry
-from mpt.engine.units import unit_length
+from mpt.engine.ranks import Ranks, Share
+from mpt.engine.units import Cut, cut_into_units
 from mpt.kernels.layout import (
     ABSENT,
     DTYPES,
@@ -35,7 +36,7 @@ from mpt.kernels.layout import (
     Variant,
 )
 from mpt.optim.options import Group, Member, Plan, members
-from mpt.optim.state import Store, extra_of, need_of
+from mpt.optim.state import Store, check_parameter, extra_of, need_of
 from mpt.optim.watch import Watch
 
 _address = torch.Tensor.data_ptr
@@ -47,8 +48,16 @@ def _listed(groups: list[Group]) -> list[torch.Tensor]:
 
 def _check_gradient(member: Member, grad: torch.Tensor) -> None:
     name = f"the gradient of {member.name}"
+    shards.check_partner(grad, name, member.param, "the parameter")
+    tensors.check(shards.local(grad), name)
+    if not shards.is_distributed(grad):
+        _check_local_gradient(member, grad)
+
+
+def _check_local_gradient(member: Member, grad: torch.Tensor) -> None:
+    name = f"the gradient of {member.name}"
     tensors.check(grad, name)
-    tensors.check_partner(grad, name, member.param, "the parameter")
+    tensors.check_partner(grad, name, member.weight, "the parameter")
 
 
 def _select(everyone: list[Member], plans: list[Plan], state: Any, store: Store) -> list[Member]:
@@ -56,20 +65,22 @@ def _select(everyone: list[Member], plans: list[Plan], state: Any, store: Store)
     chosen = []
     for member in everyone:
         if member.param.grad is not None:
-            tensors.check(member.param, member.name)
+            check_parameter(member)
             _check_gradient(member, member.param.grad)
             chosen.append(member)
         elif member.param in state:
             with contextlib.suppress(TypeError, ValueError):
-                tensors.check(member.param, member.name)
+                check_parameter(member)
                 if not store.misfits(need_of(member, plans[member.group]), state[member.param]):
                     chosen.append(member)
-    tensors.check_disjoint([member.param for member in chosen], lambda index: chosen[index].name)
+    tensors.check_disjoint([member.weight for member in chosen], lambda index: chosen[index].name)
     return chosen
 
 
 class Binding:
-    def __init__(self, groups: list[Group], plans: list[Plan], state: Any, store: Store, ledger: Ledger) -> None:
+    def __init__(
+        self, groups: list[Group], plans: list[Plan], state: Any, store: Store, ledger: Ledger, shard_group: Any
+    ) -> None:
         """Checks everything first, then gives state to the parameters that have a gradient."""
         everyone = list(members(groups))
         self._members = _select(everyone, plans, state, store)
@@ -77,9 +88,10 @@ class Binding:
         needs = [need_of(member, plans[member.group]) for member in self._members]
         clamps = any(plan.clamps for plan in plans)  # then all do, with no limit if need be, in one launch
         entries = [_entry(member, plans[member.group], clamps) for member in self._members]
-        home = everyone[0].param.device if everyone else torch.device("cpu")
+        ranks = Ranks([_share(member, plans[member.group]) for member in everyone], shard_group)
+        home = everyone[0].weight.device if everyone else torch.device("cpu")
         with torch.inference_mode(False):
-            self.batch = Batch(entries, len(groups), ledger, home)
+            self.batch = Batch(entries, len(groups), ledger, home, ranks)
         store.settle(needs, state)
 
         self._plans, self._sizes, self._listed = (
@@ -89,16 +101,26 @@ class Binding:
         )
         bound = set(map(id, self._params))
         self._unbound = [member.param for member in everyone if id(member.param) not in bound]
-        self._param_guard, self._weights = Guard(self._params), list(map(_address, self._params))
+        self._is_sharded = shards.any_distributed(self._params)
+        weights = self._local_weights()
+        self._param_guard, self._weights = Guard(weights), list(map(_address, weights))
         self._layouts = [need.layout for need in needs]
         self._scattered = [
-            row for row, param in enumerate(self._params) if not tensors.has_layout(param, needs[row].layout)
+            row for row, weight in enumerate(weights) if not tensors.has_layout(weight, needs[row].layout)
         ]
         self._grad_dtypes = [entry.variant.grad for entry in entries]
         self._present: list[bool] | None = None
         self._addresses: list[int] | None = None
-        self._point_at_state([state[param] for param in self._params])
-        self._state = Watch(state, [state[need.member.param][key] for need in needs for key in need.dtypes])
+        views = [{key: shards.local(state[need.member.param][key]) for key in need.dtypes} for need in needs]
+        self._point_at_state(views)
+        self._state = Watch(state, [view for own in views for view in own.values()])
+
+    def _local_weights(self) -> list[torch.Tensor]:
+        return list(map(shards.local, self._params)) if self._is_sharded else self._params
+
+    def _local_gradient(self, member: Member, grad: torch.Tensor) -> torch.Tensor:
+        shards.check_partner(grad, f"the gradient of {member.name}", member.param, "the parameter")
+        return shards.local(shards.placed_like(grad, member.param))
 
     def _point_at_weights(self, addresses: list[int]) -> None:
         self.batch.point(WEIGHT, addresses)
@@ -120,8 +142,8 @@ class Binding:
             plans == self._plans
             and [len(group["params"]) for group in groups] == self._sizes
             and all(map(is_, _listed(groups), self._listed))
-            and self._param_guard.holds(self._params)
-            and list(map(_address, self._params)) == self._weights
+            and self._param_guard.holds(weights := self._local_weights())
+            and list(map(_address, weights)) == self._weights
             and self._state.holds(state)
             and all(param.grad is None for param in self._unbound)
         )
@@ -131,10 +153,12 @@ class Binding:
         grads: list[Any] = [param.grad for param in self._params]
         present = [grad is not None for grad in grads]
         grads = list(compress(grads, present))
+        if self._is_sharded:
+            grads = list(map(self._local_gradient, compress(self._members, present), grads))
         if present != self._present or not self._grad_guard.holds(grads):
             rows = list(compress(range(len(present)), present))
             for row, grad in zip(rows, grads, strict=True):
-                _check_gradient(self._members[row], grad)
+                _check_local_gradient(self._members[row], grad)
             if any(DTYPES[grad.dtype] != self._grad_dtypes[row] for row, grad in zip(rows, grads, strict=True)):
                 return None
             self._rows, self._updated = np.array(rows, np.int64), list(compress(self._params, present))
@@ -147,28 +171,30 @@ class Binding:
     def aimed_at(self, grads: list[torch.Tensor]) -> Iterator[Batch]:
         """The batch, pointing at these gradients. Layouts that kernels cannot walk go through copies."""
         for k in self._restrided:
-            _check_gradient(self._members[self._rows[k]], grads[k])
+            _check_local_gradient(self._members[self._rows[k]], grads[k])
             grads[k] = tensors.copy_as(grads[k], self._layouts[self._rows[k]])
         if (addresses := list(map(_address, grads))) != self._addresses:
             column = np.full(len(self._params), ABSENT, np.int64)
             column[self._rows] = addresses
             for k in tensors.maybe_freed(grads, addresses):
-                _check_gradient(self._members[self._rows[k]], grads[k])
+                _check_local_gradient(self._members[self._rows[k]], grads[k])
             self.batch.point(GRAD, column)
             self._addresses = addresses
         copies = {
-            row: tensors.copy_as(self._params[row], self._layouts[row])
+            row: tensors.copy_as(self._members[row].weight, self._layouts[row])
             for row in self._scattered
             if self._params[row].grad is not None
         }
         if copies:
-            self._point_at_weights([_address(copies.get(row, p)) for row, p in enumerate(self._params)])
+            self._point_at_weights([_address(copies.get(row, p)) for row, p in enumerate(self._local_weights())])
 
         yield self.batch
 
         for row, copy in copies.items():
-            self._params[row].detach().copy_(copy)
+            self._members[row].weight.detach().copy_(copy)
         torch.autograd.graph.increment_version(self._updated)
+        if self._is_sharded:
+            torch.autograd.graph.increment_version(list(map(shards.local, self._updated)))
         self._state.mark_written()
 
 
@@ -179,5 +205,14 @@ def _entry(member: Member, plan: Plan, clamps: bool) -> Entry:
     grad = DTYPES.get(grad_dtype, weight)
     variant = Variant(plan.rule, grad, weight, plan.master_format(param.dtype, member.name), plan.by_units)
     gauge = Gauge(grad, UNITS, clamps, weight) if plan.by_units else Gauge(grad, SQUARES, clamps)
-    unit = unit_length(param) if plan.by_units else 0
-    return Entry(param.device, variant, gauge, param.numel(), member.group, member.position, unit)
+    units = cut_into_units(param) if plan.by_units else Cut()
+    local = member.weight
+    return Entry(
+        local.device, variant, gauge, local.numel(), member.group, member.position, units, _share(member, plan)
+    )
+
+
+def _share(member: Member, plan: Plan) -> Share:
+    spread = shards.spread_of(member.param)
+    # Tensor parallelism may leave parameters on meshes without this rank; they never have a gradient here.
+    return Share(spread if spread and spread.mesh.get_coordinate() is not None else None, plan.replicated)

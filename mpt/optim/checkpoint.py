@@ -14,7 +14,7 @@ from mpt.optim.watch import State
 FORMAT_KEY, FORMAT = "mpt_format", 1
 
 # How state is stored is the choice of the optimizer that loads, not of the one that saved.
-_KEPT_OPTIONS = ("master", FORMAT_KEY, "param_names")
+_KEPT_OPTIONS = ("master", "replicated", FORMAT_KEY, "param_names")
 
 
 def merge_groups(own: list[Group], checkpoint: dict[str, Any], required: tuple[str, ...]) -> list[Group]:
@@ -52,7 +52,7 @@ def merge_groups(own: list[Group], checkpoint: dict[str, Any], required: tuple[s
 
 
 def read_state(own: list[Group], current: Any, checkpoint: dict[str, Any], plans: list[Plan], store: Store) -> State:
-    """A new `optimizer.state` with a copy of the checkpoint's."""
+    """A new `optimizer.state` with a copy of the checkpoint's. Our own views, handed back, are not copied."""
     keys = [key for group in checkpoint["param_groups"] for key in group["params"]]
     if unknown := checkpoint["state"].keys() - set(keys):
         raise ValueError(
@@ -73,8 +73,8 @@ def read_state(own: list[Group], current: Any, checkpoint: dict[str, Any], plans
             dtypes = dict.fromkeys(("step", *plans[member.group].moments), torch.float32)
             # A master keeps its format until the next step: converting needs the weight, which may load later.
             dtypes.update((key, dtype) for key, dtype in EXTRA_DTYPES.items() if key in saved)
-            needs.append(Need(member, dtypes, tensors.layout_of(member.param, plans[member.group].by_units)))
-            states.append({key: _adopt(member, key, value, dtypes, store) for key, value in saved.items()})
+            needs.append(Need(member, dtypes, tensors.layout_of(member.weight, plans[member.group].by_units)))
+            states.append({key: value if key in dtypes else copy.deepcopy(value) for key, value in saved.items()})
     params = (need.member.param for need in needs)
     return State(dict, zip(params, store.rehouse(needs, states), strict=True))
 
@@ -95,14 +95,3 @@ def _complete(member: Member, saved: Values, plan: Plan) -> None:
         saved["step"] = 0.0
     for key in saved.keys() & {"step", *plan.moments, *EXTRA_DTYPES}:
         check_value(member, key, saved[key])
-
-
-def _adopt(member: Member, key: str, value: Any, dtypes: dict[str, torch.dtype], store: Store) -> Any:
-    if key not in dtypes:
-        return copy.deepcopy(value)
-    # A round trip through `state_dict` hands our own memory back, and need not copy it.
-    view = store.own(member.param, key)
-    if view is not None and isinstance(value, torch.Tensor):
-        facts = [(t.data_ptr(), t.dtype, t.device, t.stride()) for t in (view, value)]
-        return view if facts[0] == facts[1] else value
-    return value

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mpt.engine import shards
 from mpt.engine.settings import Scalar
 from mpt.kernels.layout import FULL, PLAIN, SPLIT, Rule
 
@@ -21,6 +22,7 @@ class Plan(NamedTuple):
     master: str
     clamps: bool
     by_units: bool
+    replicated: bool
 
     def master_format(self, dtype: torch.dtype, name: str) -> int:
         if dtype == torch.float32:
@@ -39,6 +41,11 @@ class Member(NamedTuple):
     label: str | int  # its name if it has one, else its position
 
     @property
+    def weight(self) -> torch.Tensor:
+        """What kernels work on: the parameter, or this rank's shard of it."""
+        return shards.local(self.param)
+
+    @property
     def name(self) -> str:
         return f"parameter {self.label!r}"
 
@@ -48,6 +55,8 @@ def members(groups: list[Group]) -> Iterator[Member]:
     seen, position = set(), 0
     for index, group in enumerate(groups):
         names = group.get("param_names", ())
+        if len(names) != len(group["params"]):  # a wrapper has taken some of the parameters, and all the names
+            names = ()
         for at, param in enumerate(group["params"]):
             if id(param) not in seen:
                 seen.add(id(param))

@@ -45,6 +45,7 @@ class SGD(FusedOptimizer):
         clip_value: float | None = None,
         adaptive_clip: float | None = None,
         adaptive_clip_eps: float = 1e-3,
+        shard_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -64,7 +65,7 @@ class SGD(FusedOptimizer):
         # Only here, as in torch: a schedule may take the momentum through zero later.
         if nesterov and (_is_zero(momentum) or not _is_zero(dampening)):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening; set both, or drop it")
-        super().__init__(params, defaults, max_grad_norm, skip_nonfinite)
+        super().__init__(params, defaults, max_grad_norm, skip_nonfinite, shard_group)
 
     def _rule(self, group: Group) -> tuple[Rule, tuple[str, ...]]:
         if _is_zero(number(group["momentum"], "momentum")):

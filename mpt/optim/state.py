@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mpt.engine import buffers, tensors
+from mpt.engine import buffers, shards, tensors
 from mpt.engine.tensors import Layout
 from mpt.kernels import eager
 from mpt.kernels.layout import FULL, PLAIN, SPLIT
@@ -28,11 +28,16 @@ class Need(NamedTuple):
     layout: Layout
 
 
+def check_parameter(member: Member) -> None:
+    shards.check(member.param, member.name)
+    tensors.check(member.weight, member.name)
+
+
 def need_of(member: Member, plan: Plan) -> Need:
     dtypes = dict.fromkeys(("step", *plan.moments), torch.float32)
     if (master := plan.master_format(member.param.dtype, member.name)) != PLAIN:
         dtypes.update([EXTRAS[master]])
-    return Need(member, dtypes, tensors.layout_of(member.param, plan.by_units))
+    return Need(member, dtypes, tensors.layout_of(member.weight, plan.by_units))
 
 
 def extra_of(param: torch.Tensor, state: Values) -> torch.Tensor | None:
@@ -45,19 +50,25 @@ def extra_of(param: torch.Tensor, state: Values) -> torch.Tensor | None:
     return None
 
 
+def local_extra(member: Member, state: Values) -> torch.Tensor | None:
+    """`extra_of`, checked, as this rank's shard."""
+    if (extra := extra_of(member.param, state)) is None:
+        return None
+    check_value(member, "master", extra)
+    return shards.local(shards.placed_like(extra, member.param))
+
+
 def read_master(member: Member, state: Values) -> torch.Tensor:
-    weight, extra = member.param.detach(), extra_of(member.param, state)
-    if extra is not None:
-        check_value(member, "master", extra)
-        extra = extra.to(weight.device)
-    return eager.read_master(weight, extra)
+    """Of this rank's shard."""
+    weight, extra = member.weight.detach(), local_extra(member, state)
+    return eager.read_master(weight, None if extra is None else extra.to(weight.device))
 
 
 def recover_master(member: Member, state: Values) -> torch.Tensor:
     """The best fp32 value there is. A 16-bit run's checkpoints may have been loaded into an fp32 model."""
     param = member.param.detach()
-    if param.itemsize == 2:
-        return read_master(member, state)
+    if param.itemsize == 2 or shards.is_distributed(param):
+        return shards.wrapped_like(read_master(member, state), param)
     for dtype in (torch.bfloat16, torch.float16) if state.keys() & EXTRA_DTYPES.keys() else ():
         weight = param.to(dtype)
         if extra_of(weight, state) is not None and torch.equal(weight.to(param.dtype), param):
@@ -77,6 +88,8 @@ def check_value(member: Member, key: str, value: Any) -> None:
             f"'{key}' of {member.name} has shape {tuple(value.shape)}, "
             f"but the parameter has {tuple(member.param.shape)}; {remedy}"
         )
+    if key != "step" and shards.is_distributed(value) and shards.is_distributed(member.param):
+        shards.check_partner(value, f"'{key}' of {member.name}", member.param, "the parameter")
 
 
 class Store:
@@ -99,8 +112,8 @@ class Store:
         def fits(key: str, view: torch.Tensor | None) -> bool:
             return (
                 view is not None
-                and id(view) == id(state.get(key))
-                and (view.dtype, view.device) == (need.dtypes[key], param.device)
+                and id(view) == id(shards.local(state.get(key)))
+                and (view.dtype, view.device) == (need.dtypes[key], need.member.weight.device)
                 and tensors.has_layout(view, _SCALAR if key == "step" else need.layout)
                 and tensors.has_memory(view)
             )
@@ -117,7 +130,7 @@ class Store:
             for key in self.misfits(need, state):
                 if state.get(key) is not None:
                     check_value(need.member, key, state[key])
-                wanted.setdefault((key, need.dtypes[key], need.member.param.device), []).append(index)
+                wanted.setdefault((key, need.dtypes[key], need.member.weight.device), []).append(index)
 
         housed, placed = [ParamState(state) for state in states], []
         with torch.inference_mode(False), torch.no_grad():
@@ -129,7 +142,7 @@ class Store:
                 ):
                     _fill(view, key, param, states[index].get(key))
                     view.__class__ = StateView
-                    housed[index][key] = view
+                    housed[index][key] = view if key == "step" else shards.wrapped_like(view, param)
                     placed.append(((id(param), key), view))
         for place, view in placed:
             self._views[place], self._addresses[place] = view, view.data_ptr()
@@ -139,8 +152,7 @@ class Store:
         """Brings the optimizer's `state` to what the needs say, keeping every fp32 value."""
         old = [state.get(need.member.param, {}) for need in needs]
         for need, before in zip(needs, old, strict=True):
-            if (extra := extra_of(need.member.param, before)) is not None:
-                check_value(need.member, "master", extra)
+            local_extra(need.member, before)
         for need, before, after in zip(needs, old, self.rehouse(needs, old), strict=True):
             param = need.member.param
             for key in EXTRA_DTYPES.keys() - need.dtypes.keys():
@@ -148,7 +160,7 @@ class Store:
             was, now = extra_of(param, before), extra_of(param, after)
             if was is not None and now is not None and was.dtype != now.dtype:
                 # The formats round ties differently, so the weight is written too.
-                eager.write_master(read_master(need.member, before), param.detach(), now)
+                eager.write_master(read_master(need.member, before), need.member.weight.detach(), shards.local(now))
             if "momentum_buffer" in after:  # SGD knows a new buffer by a count of zero
                 if before.get("momentum_buffer") is None:
                     after["step"].zero_()
@@ -163,6 +175,7 @@ def _fill(view: torch.Tensor, key: str, param: torch.Tensor, value: Any) -> None
     if key in EXTRA_DTYPES and getattr(value, "dtype", None) != view.dtype:
         value = param if key == "master" else None
     if isinstance(value, torch.Tensor):
-        view.copy_(value.reshape(view.shape))
+        own = shards.local(value if key == "step" else shards.placed_like(value, param))
+        view.copy_(own.reshape(view.shape))
     elif value is not None:
         view.fill_(value)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from mpt.engine.buffers import with_own_storage
+from mpt.engine.shards import local
 
 DictType = TypeVar("DictType", bound=type)
 
@@ -117,8 +118,8 @@ class Watch:
         return [
             (id(param), key, id(view), view.data_ptr(), view.dtype, view.shape, view.stride())
             for param, own in state.items()
-            for key, view in own.items()
-            if id(view) in self._ours
+            for key, value in own.items()
+            if id(view := local(value)) in self._ours
         ]
 
     def holds(self, state: Any) -> bool:

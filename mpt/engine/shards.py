@@ -1,0 +1,108 @@
+"""DTensors as the kernels see them: a local shard, and how it lies in its mesh."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+
+def _module() -> Any:
+    """Where nobody has imported it there are no DTensors, and importing it takes a second."""
+    return sys.modules.get("torch.distributed.tensor")
+
+
+def is_distributed(value: Any) -> bool:
+    return (module := _module()) is not None and isinstance(value, module.DTensor)
+
+
+def any_distributed(values: Iterable[Any]) -> bool:
+    return (module := _module()) is not None and any(issubclass(t, module.DTensor) for t in set(map(type, values)))
+
+
+def local(value: Any) -> Any:
+    """A DTensor's shard, itself and not a view; anything else as it is."""
+    if not is_distributed(value):
+        return value
+    shard = value._local_tensor
+    return shard.wait() if hasattr(shard, "trigger_wait") else shard  # the result of a collective still in flight
+
+
+class Spread(NamedTuple):
+    """A DTensor's mesh and, for each of its dimensions, the tensor dimension that is cut along it, if any."""
+
+    mesh: Any
+    cuts: tuple[int | None, ...]
+
+    def groups(self, kinds: Iterable[bool] | None = None) -> list[Any]:
+        """The process groups of the mesh's dimensions, or of the chosen ones, that have more than one rank."""
+        chosen = [True] * len(self.cuts) if kinds is None else list(kinds)
+        return [self.mesh.get_group(dim) for dim, taken in enumerate(chosen) if taken and self.mesh.size(dim) > 1]
+
+    def cutting(self, first_dim: int = 0) -> list[Any]:
+        """The groups along which the tensor's dimensions from `first_dim` on are cut."""
+        return self.groups(cut is not None and cut >= first_dim for cut in self.cuts)
+
+    def is_first_replica(self) -> bool:
+        place = self.mesh.get_coordinate()
+        return all(index == 0 for index, cut in zip(place, self.cuts, strict=True) if cut is None)
+
+
+def spread_of(tensor: Any) -> Spread | None:
+    if not is_distributed(tensor):
+        return None
+    return Spread(tensor.device_mesh, tuple(getattr(placement, "dim", None) for placement in tensor.placements))
+
+
+def check(tensor: Any, name: str, may_be_partial: bool = False) -> None:
+    if getattr(tensor, "_fsdp_flattened", False) or getattr(tensor, "_is_flat_param", False):
+        raise TypeError(
+            f"{name} belongs to FullyShardedDataParallel (FSDP1), which mpt does not support; "
+            "use torch.distributed.fsdp.fully_shard (FSDP2)"
+        )
+    if not is_distributed(tensor):
+        return
+    if tensor.device_mesh.get_coordinate() is None:
+        raise ValueError(f"{name} is on a mesh that this rank is not part of; pass only this rank's tensors")
+    if not may_be_partial and _is_partial(tensor):
+        raise ValueError(f"{name} has a Partial placement; redistribute it to Replicate or Shard")
+
+
+def _is_partial(tensor: Any) -> bool:
+    return any(placement.is_partial() for placement in tensor.placements)
+
+
+def check_partner(tensor: Any, name: str, partner: Any, partner_name: str) -> None:
+    """Raises unless `placed_like` can bring `tensor` to where `partner` is."""
+    if is_distributed(tensor) != is_distributed(partner):
+        raise TypeError(f"only one of {name} and {partner_name} is a DTensor; distribute both or neither")
+    if is_distributed(tensor) and (tensor.device_mesh != partner.device_mesh or tensor.shape != partner.shape):
+        raise ValueError(f"{name} and {partner_name} differ in mesh or shape; distribute them alike")
+
+
+def reduced(tensor: Any) -> Any:
+    """With sums that are still pending, as in a sequence-parallel norm's gradient, carried out. A collective."""
+    if not is_distributed(tensor) or not _is_partial(tensor):
+        return tensor
+    placements = [_module().Replicate() if p.is_partial() else p for p in tensor.placements]
+    return tensor.detach().redistribute(placements=placements)
+
+
+def placed_like(value: Any, model: Any) -> Any:
+    """`value`, a whole tensor or a DTensor, distributed as `model` is. From a DTensor this may be a collective."""
+    if not is_distributed(model):
+        return value.full_tensor() if is_distributed(value) else value
+    if not is_distributed(value):
+        return _module().distribute_tensor(value.detach(), model.device_mesh, model.placements, src_data_rank=None)
+    return value if value.placements == model.placements else value.detach().redistribute(placements=model.placements)
+
+
+def wrapped_like(shard: torch.Tensor, model: Any) -> Any:
+    """A local shard as a tensor of the same kind as `model`."""
+    if not is_distributed(model):
+        return shard
+    # Not `from_local`: that takes a view, moves an offloaded shard to the mesh's device, and from a shard with a
+    # storage offset makes a DTensor that cannot be pickled.
+    wrapped: Any = torch.empty_like(model.detach(), dtype=shard.dtype)
+    wrapped._local_tensor = shard
+    return wrapped
