@@ -248,6 +248,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         if "shard_group" in group:
             group["shard_group"] = None  # the wrapper copies this back, which keeps its checkpoints picklable
 
+    def state_dict(self) -> dict[str, Any]:
+        def export(_: Any, packed: dict[str, Any]) -> None:
+            packed["state"] = {key: checkpoint.exported(own) for key, own in packed["state"].items()}
+
+        with self.register_state_dict_post_hook(export, prepend=True):  # ahead of the user's hooks
+            return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a checkpoint of this optimizer or of its torch namesake, or raises and changes nothing."""
         loaded = []

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mpt.engine import tensors
+from mpt.engine import shards, tensors
 from mpt.optim.options import Group, Member, Plan, members
 from mpt.optim.state import EXTRA_DTYPES, Need, Store, Values, check_value, extra_of
 from mpt.optim.watch import State
@@ -15,6 +15,12 @@ FORMAT_KEY, FORMAT = "mpt_format", 1
 
 # How state is stored is the choice of the optimizer that loads, not of the one that saved.
 _KEPT_OPTIONS = ("master", "replicated", FORMAT_KEY, "param_names")
+
+
+def exported(state: Values) -> Values:
+    """Neither NCCL nor gloo moves int16, so a sharded remainder leaves as int32, in which it can be gathered."""
+    remainder = state.get("remainder")
+    return {**state, "remainder": state["remainder"].int()} if shards.is_distributed(remainder) else state
 
 
 def merge_groups(own: list[Group], checkpoint: dict[str, Any], required: tuple[str, ...]) -> list[Group]:
@@ -82,6 +88,8 @@ def read_state(own: list[Group], current: Any, checkpoint: dict[str, Any], plans
 def _complete(member: Member, saved: Values, plan: Plan) -> None:
     if member.param.is_meta:
         raise ValueError(f"{member.name} is on the meta device; give it memory before loading its state")
+    if getattr(saved.get("remainder"), "dtype", None) == torch.int32:
+        saved["remainder"] = saved["remainder"].short()
     for key, dtype in EXTRA_DTYPES.items():
         if key in saved and getattr(saved[key], "dtype", None) != dtype:
             del saved[key]  # cast on its way through a torch optimizer, which did not keep it up to date
