@@ -72,6 +72,7 @@ class Batch:
                 part.units.finish(part.table, self._step.scale)
 
     def decide(self, prepare: Callable[..., Any]) -> None:
+        self._preset_limit = None
         for part, totals in zip(self._parts, self._totals(), strict=True):
             part.backend.decide(part.table, prepare, totals)
 

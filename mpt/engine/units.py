@@ -88,7 +88,7 @@ class Units:
         if isinstance(scale, torch.Tensor):
             scale = scale.detach().to(own.device, torch.float64)
         factors, _ = eager.judge_unit(whole[0], whole[1], settings[:, RATIO], settings[:, FLOOR], scale)
-        table.factors.index_copy_(0, places, factors.float())
+        table.factors.index_copy_(0, places, eager.pack_factor(factors).float())
         if len(first_chunks):
             left = segment_reduce(factors * factors * own[0], "sum", row_segments)
             table.partials[:, CLIPPED].index_copy_(0, first_chunks, left)

@@ -40,6 +40,11 @@ def judge_unit(squares: Lanes, weight_squares: Lanes, ratio: Lanes, floor: Lanes
     return where(clips, sqrt(div(allowed, squares)), 1.0), where(clips, allowed, squares)
 
 
+def pack_factor(factor: Lanes) -> Lanes:
+    """For `Table.factors`. One that is too small for fp32 is stored enlarged, and marked by its sign."""
+    return where(factor < 2.0**-100, factor * -(2.0**80), factor)
+
+
 def gradient_coefs(unscale: Lanes, factor: Lanes, sign: Lanes, limit: Lanes) -> Several:
     """UNSCALE, LIMIT, COARSE and FACTOR. A clip factor too small for fp32 is applied in two parts."""
     coarse = where(factor < 2.0**-100, 2.0**-80, 1.0)

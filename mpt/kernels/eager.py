@@ -19,7 +19,7 @@ _bind = Binder(
     }
 )
 _read, _write = _bind(formats.read_master), _bind(formats.write_master)
-judge_unit = _bind(decisions.judge_unit)
+judge_unit, pack_factor = _bind(decisions.judge_unit), _bind(decisions.pack_factor)
 
 
 def _format(extra: torch.Tensor | None) -> int:

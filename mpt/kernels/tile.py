@@ -55,7 +55,8 @@ def update_tile(row: Several, coefs: Several, factors: Lanes, tile: Several, gra
 
     g = clamp(widen(grad, GRAD_DTYPE) * coefs[UNSCALE], coefs[LIMIT])
     if HAS_UNITS:
-        g = g * load_factors(factors, row, tile)
+        factor = load_factors(factors, row, tile)
+        g = g * where(factor < 0.0, -(2.0**-80), 1.0) * factor  # undoes `decisions.pack_factor`
     g = g * coefs[COARSE] * coefs[FACTOR]
     w = read_master(weight, extra, WEIGHT_DTYPE, MASTER_FORMAT)
     w, moments = apply_rule(w, g, moments, coefs[RULE_COEF:])

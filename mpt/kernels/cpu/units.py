@@ -8,7 +8,7 @@ from numba import types
 from mpt.kernels.cpu import threads, vectors
 from mpt.kernels.cpu.jit import Pointer, claim, compile_kernel, doubles, extent, floats, int32s, int64s, setting
 from mpt.kernels.cpu.vectors import F64, Variable, Vector
-from mpt.kernels.decisions import judge_unit
+from mpt.kernels.decisions import judge_unit, pack_factor
 from mpt.kernels.formats import widen
 from mpt.kernels.layout import (
     ABSENT,
@@ -64,7 +64,8 @@ def _measure_chunk(row: Pointer, chunk: int, settings: int, pieces: Pointer, fac
         sums = sum_unit((row[GRAD], row[REFERENCE], max(unit * length, start), min((unit + 1) * length, stop), limit))
         raw += sums[0]
         if whole:
-            factors[row[FIRST_UNIT] + unit], left = judge_unit(sums[1], sums[2], ratio, floor, scale)
+            factor, left = judge_unit(sums[1], sums[2], ratio, floor, scale)
+            factors[row[FIRST_UNIT] + unit] = pack_factor(factor)
             clipped += left
         else:
             for k in range(PIECES):

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 import triton.language as tl
 
-from mpt.kernels.decisions import judge_unit
+from mpt.kernels.decisions import judge_unit, pack_factor
 from mpt.kernels.formats import widen
 from mpt.kernels.gpu.blocks import (
     NARROW,
@@ -148,7 +148,7 @@ def sweep_units(work: Several, shape: Several) -> Several:
         raw += sums[0]
         if row[FIRST_PIECE] == ABSENT:
             factor, left = judge_unit(sums[1], sums[2], s[2], s[3], s[0])
-            tl.store(factors + first_unit + unit, factor.to(tl.float32), begins < ends)
+            tl.store(factors + first_unit + unit, pack_factor(factor).to(tl.float32), begins < ends)
             clipped += left
         else:
             for k in tl.static_range(PIECES):
