@@ -27,7 +27,8 @@ def _is_misaligned(each: Instruction) -> bool:
 
 def _unmasked(each: Instruction) -> Instruction:
     """ptxas may apply a load's mask by jumping over the load. In a full block that jump is not taken."""
-    return each._replace(jump=None) if each.file == _WHOLE and each.falls_through else each
+    masks = each.file == _WHOLE and each.line < whole.load_aligned.__code__.co_firstlineno
+    return each._replace(jump=None) if masks and each.falls_through else each
 
 
 def read(code: Listing, job: Pass) -> dict[str, BlockPath]:

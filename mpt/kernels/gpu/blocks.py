@@ -111,8 +111,9 @@ def store_if(condition: Lanes, address: Lanes, dtype: Const, tile: Several, valu
     if tile[3] == RAGGED:
         tl.store(pointers(address, dtype, tile), stored, condition & (tl.arange(0, tile[2]) < tile[1]))
     else:  # a mask that differs within a vector would break up the store
-        mask = tl.broadcast_to(any_in_vector(condition, tile[2])[:, None], (tile[2] // VECTOR, VECTOR))
-        store_vectors(pointers(address, dtype, tile), stored, tl.max_constancy(tl.reshape(mask, (tile[2],)), VECTOR))
+        first = tl.multiple_of(typed(address, dtype) + tile[0], VECTOR * (4 if dtype == FP32 else 2))
+        at = first + (tl.arange(0, tile[2] // VECTOR)[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :])
+        store_vectors(at, tl.reshape(stored, at.shape), any_in_vector(condition, tile[2])[:, None])
 
 
 def locate_factors(factors: Lanes, row: Several, start: Lanes) -> Several:
