@@ -14,6 +14,7 @@ from mpt.bench.workloads import Problem
 FORMAT = "mpt-bench"
 # Goes up when a field is removed or changes its meaning. Readers ignore fields that they do not know.
 VERSION = 1
+BANDWIDTH = "bandwidth"
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,11 @@ class Result:
         return cls(case, workload.name, problem.dtype_name, recipe, metric, *size, list(samples), bytes_moved)
 
     @property
+    def gated(self) -> bool:
+        """Whether this is one of mpt's own rows."""
+        return self.recipe.partition("-")[0] == "mpt"
+
+    @property
     def median(self) -> float:
         return statistics.median(self.samples)
 
@@ -57,11 +63,24 @@ class Result:
         return (high - low) / self.median
 
 
+def reference(result: Result, results: Sequence[Result]) -> tuple[str, str] | None:
+    """The case and recipe that a time of mpt's is read against: torch in the same case, else the bandwidth."""
+    if not result.gated or not result.metric.endswith("seconds"):
+        return None
+    alike = [r for r in results if (r.workload, r.dtype, r.metric) == (result.workload, result.dtype, result.metric)]
+    candidates = [r for r in alike if r.case == result.case and r.recipe in ("stock", "torch")]
+    candidates += [r for r in alike if r.case == BANDWIDTH]
+    return (candidates[0].case, candidates[0].recipe) if candidates else None
+
+
 def write_json(path: Path, environment: dict[str, Any], results: Sequence[Result]) -> None:
     document = {
         "format": FORMAT,
         "version": VERSION,
         "environment": environment,
-        "results": [asdict(result) | {"median": result.median} for result in results],
+        "results": [
+            asdict(result) | {"median": result.median, "reference": reference(result, results), "gated": result.gated}
+            for result in results
+        ],
     }
     path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
