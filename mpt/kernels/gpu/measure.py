@@ -153,7 +153,8 @@ def measure_chunk(chunk: Several, settings: Lanes, group: Lanes, aligned: Const)
     """RAW and CLIPPED. The second look of POWERS finds the chunk in the cache."""
     second = tl.full((), 1.0, tl.float64)
     if KIND == SQUARES:
-        limit = (setting(group, CLIP_VALUE) * setting(settings, SCALE)).to(tl.float32) if CLAMPS else INF
+        if CLAMPS:
+            limit = (setting(group, CLIP_VALUE) * setting(settings, SCALE)).to(tl.float32)
         total, peak, clamped = look(chunk, SQUARES, (limit, 1.0) if CLAMPS else (), aligned)
         first = mended(chunk, total, peak, tl.full((), INF, tl.float32))
         second = first

@@ -96,7 +96,7 @@ def _update(
 def update_pass(variant: Variant) -> Pass:
     kernel = Kernel(_update, f"update_{variant.name}", REGISTERS, **constants(variant))
     tensors = attrgetter("rows", "owners", "coefs", "status", "factors")
-    candidates = CANDIDATES
+    candidates: tuple[Setting, ...] = CANDIDATES
     if variant.units and variant.rule.moments:  # the factors and their addresses leave no room for eight elements
         candidates = tuple(setting._replace(block=setting.block // 2) for setting in CANDIDATES)
     return Pass(kernel, tensors, candidates, tuple(variant.streams.items()), variant.bytes_moved)
