@@ -3,6 +3,7 @@
 import math
 import numbers
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -20,6 +21,9 @@ from mpt.optim.options import Group, Plan, clip_settings, master_mode, members
 from mpt.optim.sharding import shard_group_of
 from mpt.optim.state import Store
 from mpt.optim.watch import ParamState, State
+
+# What others set on an optimizer for its step to read; the last two are torch's scaler's.
+_SET_FROM_OUTSIDE = frozenset({"_max_grad_norm", "skip_nonfinite", "grad_scale", "found_inf"})
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -48,12 +52,23 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._unbind()
 
     def _unbind(self) -> None:
+        self._itself = weakref.ref(self)
         self._store = Store()
         # Filled by `LossScaler` for the length of a step. A dict, which it reaches through wrappers that forward
         # attribute reads but not writes.
         self._scaling: dict[str, torch.Tensor] = {}
         self._binding: Binding | None = None
         self._captured: set[Binding] = set()  # graphs point into their tables
+
+    def _unwrapped(self) -> "FusedOptimizer":
+        """Lightning's and Fabric's wrappers inherit our methods, and forward attribute reads but not writes."""
+        return (self._itself() or self) if hasattr(self, "_itself") else self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._unwrapped() if name in _SET_FROM_OUTSIDE else self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self._unwrapped() if name in _SET_FROM_OUTSIDE else self, name)
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -257,6 +272,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a checkpoint of this optimizer or of its torch namesake, or raises and changes nothing."""
+        if self._unwrapped() is not self:
+            return FusedOptimizer.load_state_dict(self._unwrapped(), state_dict)
         loaded = []
 
         # torch loads the groups and runs the user's hooks. The state passes it by, between these two.
