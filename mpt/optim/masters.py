@@ -27,6 +27,8 @@ def get(optimizer: torch.optim.Optimizer, member: Member) -> torch.Tensor:
 def _check_value(value: Any, model: torch.Tensor, name: str) -> None:
     if not isinstance(value, torch.Tensor) or (model.is_floating_point() and not value.is_floating_point()):
         raise TypeError(f"the value for {name} must be a floating-point tensor; pass one in fp32")
+    if (value.is_meta and not model.is_meta) or value.layout != model.layout:
+        raise ValueError(f"the value for {name} has no data, or another layout; pass a {model.layout} tensor with data")
     if value.shape != model.shape:
         raise ValueError(f"the value for {name} has shape {tuple(value.shape)}; pass one of {tuple(model.shape)}")
     if shards.is_distributed(value) and shards.is_distributed(model):
