@@ -4,8 +4,9 @@ import copy
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from mpt.engine import shards, tensors
+from mpt.engine import tensors
 from mpt.optim.options import Group, Member, Plan, members
 from mpt.optim.state import EXTRA_DTYPES, Need, Store, Values, check_value, extra_of
 from mpt.optim.watch import State
@@ -18,9 +19,11 @@ _KEPT_OPTIONS = ("master", "replicated", FORMAT_KEY, "param_names")
 
 
 def exported(state: Values) -> Values:
-    """Neither NCCL nor gloo moves int16, so a sharded remainder leaves as int32, in which it can be gathered."""
+    """Neither NCCL nor gloo moves int16, so among ranks a remainder leaves as int32, to be gathered or broadcast."""
     remainder = state.get("remainder")
-    return {**state, "remainder": state["remainder"].int()} if shards.is_distributed(remainder) else state
+    if dist.is_available() and dist.is_initialized() and getattr(remainder, "dtype", None) == torch.int16:
+        return {**state, "remainder": state["remainder"].int()}
+    return state
 
 
 def merge_groups(own: list[Group], checkpoint: dict[str, Any], required: tuple[str, ...]) -> list[Group]:
