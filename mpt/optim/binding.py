@@ -60,6 +60,16 @@ def _check_local_gradient(member: Member, grad: torch.Tensor) -> None:
     tensors.check_partner(grad, name, member.weight, "the parameter")
 
 
+def _check_not_orphaned(everyone: list[Member], state: Any) -> None:
+    """For FSDP2, Accelerate puts shards in the groups and leaves the state under the parameters that they replace."""
+    params = [member.param for member in everyone]
+    if state and shards.any_distributed(params) and not any(param in state for param in params):
+        raise RuntimeError(
+            "the optimizer's parameters were replaced by shards after it had state, so its masters and moments "
+            "would be lost; shard first, then load checkpoints or masters, and call cast_model without optimizer="
+        )
+
+
 def _select(everyone: list[Member], plans: list[Plan], state: Any, store: Store) -> list[Member]:
     """Those with a gradient, checked; and those that are ready for one, so that its return costs nothing."""
     chosen = []
@@ -83,6 +93,7 @@ class Binding:
     ) -> None:
         """Checks everything first, then gives state to the parameters that have a gradient."""
         everyone = list(members(groups))
+        _check_not_orphaned(everyone, state)
         self._members = _select(everyone, plans, state, store)
         self._params = [member.param for member in self._members]
         needs = [need_of(member, plans[member.group]) for member in self._members]
