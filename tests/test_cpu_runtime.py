@@ -109,3 +109,9 @@ def test_uses_as_many_threads_as_torch(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     threaded_run()
     assert set(asked) == {3}
+
+
+def test_kernels_that_different_processes_cached_keep_their_own_helpers(tmp_path):
+    code = "import torch, mpt; print(*(round(mpt.global_norm(torch.ones(8), order).item()) for order in {}))"
+    assert python(code.format([1]), NUMBA_CACHE_DIR=tmp_path) == "8"
+    assert python(code.format([3, 1]), NUMBA_CACHE_DIR=tmp_path) == "2 8"

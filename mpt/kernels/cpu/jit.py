@@ -91,7 +91,12 @@ def _fingerprint() -> str:
 
 
 def compile_kernel(function: Callable[[Pointer], None], variant: str, **constants: Any) -> Kernel:
-    helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    def helper(called: Any) -> Any:
+        # Numba tells namesakes apart by a counter that starts anew in each process. Without a name of its own, a
+        # cached kernel's helper is linked to that of another variant, which another process has compiled.
+        called.__qualname__ += f"_in_{function.__name__}_{variant}_{_fingerprint()}"
+        return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(called)
+
     bound = Binder({**_SCALAR_PRIMITIVES, **constants}, helper)(function)
     # The name is the cache's file name. With one entry to a file, processes that compile different
     # variants at the same moment cannot mix them up, as they can in an index that they share.
