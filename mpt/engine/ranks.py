@@ -13,7 +13,9 @@ from mpt.engine.shards import Spread
 
 def _for_backend(values: torch.Tensor, group: Any) -> torch.Tensor:
     """A contiguous copy on a device that the group can reduce on: NCCL has no way with offloaded tensors."""
-    device = "cuda" if values.is_cpu and dist.get_backend(group) in ("nccl", "cuda:nccl") else values.device
+    # Not `get_backend`, which says "undefined" where `init_process_group` was left to choose.
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    device = values.device if values.device.type in kinds else kinds[0]
     return values.to(device, copy=True, memory_format=torch.contiguous_format)
 
 
@@ -30,20 +32,26 @@ def all_gathered(values: torch.Tensor, group: Any) -> torch.Tensor:
     return torch.stack(gathered).to(values.device)
 
 
-def memberships(groups_of: Sequence[Iterable[Any]], device: torch.device) -> list[tuple[Any, torch.Tensor]]:
-    """Each distinct group, in an order that all its ranks share, with the indices of those that list it."""
-    members: dict[Any, list[int]] = {}
+def memberships(
+    groups_of: Sequence[Iterable[Any]], device: torch.device, order: Iterable[Any] = ()
+) -> list[tuple[Any, torch.Tensor]]:
+    """Each distinct group, with the indices of those that list it.
+
+    Sums over several groups are right only if all ranks take them in one order. That is the order in which they
+    are first listed; where the lists differ between ranks, give one that does not.
+    """
+    members: dict[Any, list[int]] = {group: [] for group in order}
     for index, groups in enumerate(groups_of):
         for group in groups:
             members.setdefault(group, []).append(index)
-    return [(group, transfer.to_device(np.array(own, np.int64), device)) for group, own in members.items()]
+    return [(group, transfer.to_device(np.array(own, np.int64), device)) for group, own in members.items() if own]
 
 
 class Share(NamedTuple):
     """How a tensor relates to the other ranks."""
 
     spread: Spread | None = None
-    replicated: bool = False  # over the shard group, though it is a plain tensor
+    replicated: bool = False  # every rank of the shard group holds this tensor, or a shard of a copy of it
 
 
 class Ranks(NamedTuple):
@@ -78,14 +86,16 @@ class Totals:
     @staticmethod
     def _kind(share: Share) -> Share:
         """Tensors of one kind are reduced alike."""
-        return Share(Spread(share.spread.mesh, (0,) * len(share.spread.cuts))) if share.spread else share
+        return (
+            share._replace(spread=Spread(share.spread.mesh, (0,) * len(share.spread.cuts))) if share.spread else share
+        )
 
     def _speaks_for(self, share: Share) -> bool:
         """Whether this rank is the first in the shard group among those that now hold the same total."""
         if self._shard_group is None or not (share.spread or share.replicated):
             return True
         holders = set(dist.get_process_group_ranks(self._shard_group))
-        if share.spread:
+        if share.spread and not share.replicated:
             holders &= set(share.spread.mesh.mesh.flatten().tolist())
         return dist.get_rank() == min(holders)
 

@@ -76,7 +76,8 @@ class Units:
             row_segments = np.append(_starts(counts)[filled], len(owners))
             tables = (segments, own[:, GROUP], own[:, FIRST_UNIT] + unit, row_segments, rows[long[filled], FIRST_CHUNK])
             self._tables = [transfer.to_device(np.ascontiguousarray(table), device) for table in tables]
-            self._spanning = ranks.memberships([cuts[row].groups for row in owners.tolist()], device)
+            order = (group for cut in cuts for group in cut.groups)  # also of those that have no unit on this rank
+            self._spanning = ranks.memberships([cuts[row].groups for row in owners.tolist()], device, order)
 
     def finish(self, table: Table, scale: Scalar) -> None:
         """Adds up the long units' pieces, and writes their factors and what is left of their norms."""
