@@ -40,12 +40,17 @@ def need_of(member: Member, plan: Plan) -> Need:
     return Need(member, dtypes, tensors.layout_of(member.weight, plan.by_units))
 
 
+def _narrowed(key: str, value: Any) -> Any:
+    """Undoes `checkpoint.exported` for `ZeroRedundancyOptimizer`, which puts saved state in place by itself."""
+    return value.short() if key == "remainder" and getattr(value, "dtype", None) == torch.int32 else value
+
+
 def extra_of(param: torch.Tensor, state: Values) -> torch.Tensor | None:
     """The remainder or master in `state` that can belong to this weight, in whichever format it is."""
     keys = {torch.bfloat16: ("remainder", "master"), torch.float16: ("master",)}.get(param.dtype, ())
     for key in keys:
         # In another dtype it has been through torch's `load_state_dict`, which casts, and means nothing.
-        if isinstance(extra := state.get(key), torch.Tensor) and extra.dtype == EXTRA_DTYPES[key]:
+        if isinstance(extra := _narrowed(key, state.get(key)), torch.Tensor) and extra.dtype == EXTRA_DTYPES[key]:
             return extra
     return None
 
@@ -172,6 +177,7 @@ class Store:
 
 
 def _fill(view: torch.Tensor, key: str, param: torch.Tensor, value: Any) -> None:
+    value = _narrowed(key, value)
     if key in EXTRA_DTYPES and getattr(value, "dtype", None) != view.dtype:
         value = param if key == "master" else None
     if isinstance(value, torch.Tensor):
