@@ -11,6 +11,7 @@ from mpt import info, tune
 from mpt.audit import command as audit
 from mpt.bench import command as bench
 from mpt.bench.errors import CheckFailed, UsageError
+from mpt.gate import command as gate
 
 _INTERRUPTED = 130  # What a shell reports for Ctrl-C.
 
@@ -30,6 +31,10 @@ def _parser() -> argparse.ArgumentParser:
     audit_parser = commands.add_parser("audit", help="read the GPU kernels' machine code, without a GPU")
     audit.add_arguments(audit_parser)
     audit_parser.set_defaults(run=audit.run)
+
+    gate_parser = commands.add_parser("gate", help="compare two benchmark or audit files, and fail on a regression")
+    gate.add_arguments(gate_parser)
+    gate_parser.set_defaults(run=gate.run)
 
     tune_parser = commands.add_parser("tune", help="fill the GPU autotuning cache ahead of time")
     tune.add_arguments(tune_parser)

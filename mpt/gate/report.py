@@ -1,0 +1,64 @@
+"""A comparison as text for a terminal, and as Markdown for a pull request."""
+
+from __future__ import annotations
+
+import re
+
+from mpt.gate.findings import FAILING, JUDGED, Comparison, Finding, Verdict
+
+_ORDER = list(Verdict)
+_COUNTED_AS = {Verdict.WORSE: "worse", Verdict.VANISHED: "vanished"}
+
+
+def summary(comparison: Comparison) -> str:
+    outcome = "Failed" if comparison.count(*FAILING) else "Passed" if comparison.count(*JUDGED) else "Undecided"
+    counts = [f"{n} {_COUNTED_AS.get(each, each.value)}" for each in Verdict if (n := comparison.count(each))]
+    return f"{outcome}: {', '.join(counts) or 'no case is gated'}"
+
+
+def _listed(comparison: Comparison) -> list[Finding]:
+    """The worst first. What has not changed at all is only counted."""
+    changed = (each for each in comparison.findings if each.verdict is not Verdict.FINE or each.base != each.new)
+    return sorted(changed, key=lambda each: _ORDER.index(each.verdict))
+
+
+def _rows(comparison: Comparison) -> list[list[str]]:
+    """With a header, unless there are none."""
+    findings = _listed(comparison)
+    rows = [["case", "base", "new", "change", "verdict", "reference"]]
+    for each in findings:
+        change = "-" if each.change is None else f"{each.change:+.1%}"
+        rows.append([each.name, each.base, each.new, change, each.verdict.value, each.against])
+    width = 6 if any(each.against for each in findings) else 5
+    return [row[:width] for row in rows] if findings else []
+
+
+def _warnings(comparison: Comparison) -> list[str]:
+    is_undecided = comparison.count(Verdict.TOO_FEW, Verdict.UNCLEAR)
+    return comparison.warnings + ["undecided cases do not fail; take more samples of them"] * bool(is_undecided)
+
+
+def terminal(comparison: Comparison) -> str:
+    rows = _rows(comparison)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = "\n".join(
+        "  ".join(
+            cell.rjust(widths[k]) if 1 <= k <= 3 else cell.ljust(widths[k]) for k, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    )
+    warnings = "\n".join(f"Warning: {warning}" for warning in _warnings(comparison))
+    return "\n\n".join(filter(None, [comparison.rule, table, warnings, summary(comparison)]))
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_|<>\[\]~$&@])", r"\\\1", " ".join(text.split()))
+
+
+def markdown(comparison: Comparison) -> str:
+    rows = [[_escaped(cell) for cell in row] for row in _rows(comparison)]
+    if rows:
+        rows.insert(1, ["---", "--:", "--:", "--:", "---", "---"][: len(rows[0])])
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    warnings = [f"> **Warning:** {_escaped(warning)}" for warning in _warnings(comparison)]
+    return "\n\n".join(filter(None, [f"### mpt gate. {summary(comparison)}", *warnings, table, comparison.rule])) + "\n"
