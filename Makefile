@@ -5,12 +5,16 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 
 OLDEST_TORCH := torch==2.11.*
-TRITON_oldest := triton==3.6.*
+# Exact, because the audit's baseline holds this compiler's machine code.
+TRITON_oldest := triton==3.6.0
 TRITON_newest := triton
 # What the other Triton releases run: every kernel, number format and layout, without the host's logic.
 KERNEL_TESTS := $(addprefix tests/test_,reproducibility.py masters.py layouts.py large_offsets.py)
+AUDIT := PYTHONPATH='$(abspath $(VENV))/triton-oldest' $(BIN)/python -m mpt audit --target sm_90
+AUDIT_BASELINE := perf/baselines/audit-sm_90.json
+REV ?= HEAD
 
-.PHONY: demo lint test test-suite test-tritons test-oldest test-slow perf gpu-check
+.PHONY: demo lint test test-suite test-tritons test-oldest test-slow audit-gate audit-baseline perf perf-gate gpu-check
 .NOTPARALLEL:
 
 $(VENV)/.run: pyproject.toml
@@ -35,7 +39,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint test-suite test-tritons
+test: lint test-suite test-tritons audit-gate
 
 ifeq ($(shell uname -s),Linux)
 test-suite: $(VENV)/.dev
@@ -50,12 +54,23 @@ test-tritons: test-triton-oldest test-triton-newest
 test-triton-oldest test-triton-newest: test-triton-%: $(VENV)/.dev $(VENV)/triton-%/.done
 	PYTHONPATH='$(abspath $(VENV))/triton-$*' $(PYTEST) -n 2 --backend=emulator $(KERNEL_TESTS)
 	PYTHONPATH='$(abspath $(VENV))/triton-$*' $(PYTEST) --backend=interpreter tests/test_reproducibility.py
+
+audit-gate: $(VENV)/triton-oldest/.done
+	$(AUDIT) --json $(VENV)/audit.json > /dev/null
+	$(BIN)/python -m mpt gate $(AUDIT_BASELINE) $(VENV)/audit.json \
+		|| { echo "If the change is meant, run 'make audit-baseline' and commit the result."; exit 1; }
+
+audit-baseline: $(VENV)/triton-oldest/.done
+	$(AUDIT) --json $(AUDIT_BASELINE)
 else
 test-suite: $(VENV)/.dev
 	$(PYTEST) -n 2 --backend=cpu
 
 test-tritons:
 	@echo "Skipped the tests of the GPU kernels: Triton has wheels for Linux only."
+
+audit-gate audit-baseline:
+	@echo "Skipped the audit of the GPU kernels: Triton has wheels for Linux only."
 endif
 
 test-oldest:
@@ -66,6 +81,10 @@ test-slow: $(VENV)/.dev
 
 perf: $(VENV)/.dev
 	$(PYTEST) perf
+
+# ARGS go to `mpt bench`; GATE_ARGS may hold --runs, --threshold and --markdown.
+perf-gate: $(VENV)/.run
+	$(BIN)/python tools/perf_gate.py '$(REV)' $(GATE_ARGS) -- $(ARGS)
 
 # Installs nothing: it runs on whatever $(PYTHON) has.
 gpu-check:
