@@ -1,0 +1,183 @@
+"""`mpt gate`: its verdicts, its statistics, and the files that it reads or refuses."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mpt import cli
+from mpt.audit import report as audit_report
+from mpt.bench import results
+from mpt.gate import evidence, files
+from mpt.gate.runs import Sample
+
+DATA = Path(__file__).parent / "data"
+BENCH, AUDIT = DATA / "bench-v1.json", DATA / "audit-v1.json"
+UPDATE = "update_adam_bf16_bf16_split"
+
+
+def times(scale=1.0, count=21, noise=0.02, seed=0):
+    return (scale * np.random.default_rng(seed).lognormal(0, noise, count)).tolist()
+
+
+def bench(own, stock=None, device="A", torch="2.11"):
+    document = json.loads(BENCH.read_text())
+    document["environment"]["device"]["name"], document["environment"]["versions"]["torch"] = device, torch
+    row = {"case": "step", "workload": "w", "dtype": "bf16", "metric": "seconds"}
+    document["results"] = [row | {"recipe": "mpt", "samples": own, "gated": True, "reference": None}]
+    if stock:
+        document["results"][0]["reference"] = ["step", "stock"]
+        document["results"].append(row | {"recipe": "stock", "samples": stock, "gated": False, "reference": None})
+    return document
+
+
+def pytest_benchmark(own, reference=None, raw=True):
+    def row(name, values, **extra):
+        stats = dict(zip(("q1", "median", "q3"), np.percentile(values, [25, 50, 75]), strict=True), rounds=len(values))
+        stats |= {"data": values} if raw else {}
+        return {"name": name, "fullname": f"t.py::{name}", "stats": stats, "extra_info": extra}
+
+    rows = [row("test_a[x|y]", own, reference="test_b"), row("test_b", reference)] if reference else [row("a", own)]
+    return {"machine_info": {"cpu": {"brand_raw": "A"}}, "benchmarks": rows}
+
+
+@pytest.fixture
+def gate(tmp_path, capsys):
+    def run(base, new, *options):
+        paths = [tmp_path / "base.json", tmp_path / "new.json"]
+        for path, content in zip(paths, (base, new), strict=True):
+            path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+        return cli.main(["gate", *map(str, paths), *options]), "".join(capsys.readouterr())
+
+    return run
+
+
+def summary_only(*samples):
+    return pytest_benchmark(*samples, raw=False)
+
+
+@pytest.mark.parametrize("kind", [bench, pytest_benchmark, summary_only])
+def test_a_slowdown_fails_beyond_the_threshold_and_a_slower_runner_does_not(gate, kind):
+    for scale, options, status in ((1.05, (), 0), (1.2, (), 1), (1.2, ("--threshold", "25%"), 0), (0.5, (), 0)):
+        assert gate(kind(times()), kind(times(scale, seed=1)), *options)[0] == status
+    base = kind(times(), times(3, seed=1))
+    assert gate(base, kind(times(2, seed=2), times(6, seed=3)))[0] == 0
+    assert gate(base, kind(times(0.6, seed=2), times(1.5, seed=3)))[0] == 1  # hidden by a faster runner
+
+
+def test_slow_spells_cancel_round_by_round(gate):
+    pace = np.array(times(noise=1.0))
+    base, new = (bench((pace * times(scale, seed=1)).tolist(), pace.tolist()) for scale in (1, 1.2))
+    assert gate(base, new)[0] == 1
+
+
+def test_what_the_samples_cannot_decide_is_said(gate):
+    for kind in (bench, summary_only):
+        status, output = gate(kind(times(count=2)), kind(times(5, count=2)))
+        assert (status, "too few samples" in output) == (2, True)
+    status, output = gate(bench(times(noise=0.5)), bench(times(1.15, noise=0.5)))
+    assert (status, "too noisy" in output) == (0, True)
+
+
+@pytest.mark.parametrize("count", [5, 9, 40])
+def test_ten_cases_at_the_threshold_rarely_raise_an_alarm(count):
+    generator, alarms = np.random.default_rng(0), np.zeros(2)
+    for _ in range(100):
+        pairs = [(generator.lognormal(0, 0.1, (2, count)) * [[1], [1.1]]).tolist() for _ in range(10)]
+        ranks = [evidence.by_ranks(base, new, 0.1) for base, new in pairs]
+        quartiles = [evidence.by_quartiles([Sample.of(new)], [Sample.of(base)], 0.1) for base, new in pairs]
+        alarms += [bool(evidence.supported(dict(enumerate(e.p_slower for e in each)))) for each in (ranks, quartiles)]
+    assert alarms.max() <= 10  # 5 are allowed for, give or take 2.2
+
+
+def test_other_devices_and_versions_are_named(gate):
+    status, output = gate(bench(times(), times()), bench(times(), times(), device="B", torch="2.12"))
+    assert status == 0
+    assert "the device differs: A in the base, B now" in output
+    assert "torch differs: 2.11 in the base, 2.12 now" in output
+    status, output = gate(bench(times()), bench(times(2), device="B"))
+    assert (status, "not judged" in output) == (2, True)
+
+
+def test_a_vanished_case_or_reference_fails_and_a_new_one_does_not(gate):
+    whole = bench(times(), times())
+    for rows in (whole["results"][:1], whole["results"][1:]):
+        status, output = gate(whole, whole | {"results": rows})
+        assert (status, "vanished" in output) == (1, True)
+    assert gate(whole, whole | {"results": [*whole["results"], whole["results"][0] | {"case": "other"}]})[0] == 0
+
+
+@pytest.mark.parametrize(("growth", "status"), [(1000, 0), (10**6, 1)])
+def test_memory_is_gated_without_statistics(gate, growth, status):
+    new = json.loads(BENCH.read_text())
+    next(row for row in new["results"] if row["metric"] == "temporary_bytes")["samples"][0] += growth
+    assert gate(BENCH.read_bytes(), new)[0] == status
+
+
+def test_rows_that_name_no_reference_are_read_against_stock(gate):
+    base, new = bench(times(), times()), bench(times(2), times(2))
+    for row in base["results"] + new["results"]:
+        del row["reference"], row["gated"]
+    assert gate(base, new)[0] == 0
+
+
+def test_audits_fail_on_any_growth_unless_it_is_allowed(gate):
+    base, new = (json.loads(AUDIT.read_text()) for _ in range(2))
+    kernels = new["targets"]["sm_90"]["kernels"]
+    kernels[UPDATE]["registers"] += 1
+    kernels[UPDATE]["paths"]["aligned"]["instructions_per_element"] += 0.25
+    new["versions"]["triton"] = "9.9"
+    status, output = gate(base, new)
+    assert (status, "2 worse" in output, "triton differs" in output) == (1, True, True)
+    assert gate(new, base)[0] == gate(base, new, "--threshold", "5")[0] == 0
+    del kernels[UPDATE]
+    assert gate(base, new, "--threshold", "5")[0] == 1
+
+
+def test_markdown_is_written_for_a_failure_too(gate, tmp_path):
+    base, new = (pytest_benchmark(times(scale), times()) for scale in (1, 1.5))
+    assert gate(base, new, "--markdown", str(tmp_path / "gate.md"))[0] == 1
+    text = (tmp_path / "gate.md").read_text()
+    assert text.startswith("### mpt gate. Failed: 1 worse")
+    assert r"| t.py::test\_a\[x\|y\] |" in text
+    assert "| +50.0% | FAIL |" in text
+
+
+@pytest.mark.parametrize("path", [BENCH, AUDIT], ids=["bench", "audit"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_files_of_version_1_open_for_good_however_they_were_saved(gate, path, encoding):
+    assert gate(path.read_bytes(), path.read_text().replace("\n", "\r\n").encode(encoding))[0] == 0
+
+
+def test_the_gate_reads_the_versions_that_mpt_writes():
+    assert max(results.VERSION, audit_report.VERSION) <= files._NEWEST_VERSION
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b" \n", "is empty"),
+        (b'{"format": "mpt-bench", "vers', "is truncated"),
+        (b"\x89PNG\r\n", "is not JSON"),
+        ([1], "another kind"),
+        ({"benchmarks": [], "context": {}}, "another kind"),
+        ({"benchmarks": [], "machine_info": {}}, "no results"),
+        ({"format": "mpt-bench", "version": 2}, "newer mpt"),
+        ({"format": "mpt-bench", "version": 1}, "'results' is missing"),
+        ({"format": "mpt-bench", "version": 1, "results": 3}, "wrong type"),
+        (bench([]), "no samples"),
+        (bench([float("nan")]), "finite number"),
+        (bench([-1.0]), "negative"),
+        (pytest_benchmark(times()), "two of one kind"),
+    ],
+)
+def test_a_bad_file_gets_status_2_and_its_cause(gate, content, cause):
+    status, output = gate(bench(times()), content)
+    assert (status, "new.json" in output, cause in output) == (2, True, True)
+
+
+@pytest.mark.parametrize(("threshold", "cause"), [("0.1", "write 10% or 0.1%"), ("nan", "not a percentage")])
+def test_a_doubtful_threshold_is_refused(gate, threshold, cause):
+    status, output = gate({}, {}, "--threshold", threshold)
+    assert (status, cause in output) == (2, True)

@@ -1,0 +1,48 @@
+"""With no GPU, the gate catches faults that are planted in the real kernels and engine.
+
+The scenario and the faults are those of `test_audit.py`, so Triton's cache compiles each kernel once for both.
+"""
+
+import sys
+
+import pytest
+
+from mpt import cli
+from mpt.engine.batch import Batch
+from tests.test_audit import UPDATE, audit, blocks, compile_updates_afresh
+
+SCENARIO = "adamw-bf16-unchecked"
+
+
+def lose_the_alignment_hint(monkeypatch):
+    compile_updates_afresh(monkeypatch)
+    monkeypatch.setattr(blocks, "VECTOR", 1)
+
+
+def force_a_spill(monkeypatch):
+    compile_updates_afresh(monkeypatch)
+    monkeypatch.setattr(sys.modules["mpt.kernels.gpu.update"], "REGISTERS", 24)
+
+
+def launch_once_more(monkeypatch):
+    update = Batch.update
+    monkeypatch.setattr(Batch, "update", lambda batch: (update(batch), update(batch)))
+
+
+@pytest.mark.parametrize(
+    ("plant", "finding"),
+    [
+        (lose_the_alignment_hint, f"{UPDATE}, aligned path: bits in an fp32 access"),
+        (force_a_spill, f"{UPDATE}: spill bytes"),
+        (launch_once_more, f"{SCENARIO}: launches"),
+    ],
+)
+def test_a_planted_fault_fails_the_gate(tmp_path, monkeypatch, capsys, plant, finding):
+    arguments = ("--target", "sm_90", "--scenario", SCENARIO)
+    base, new = tmp_path / "base.json", tmp_path / "new.json"
+    base.write_text(audit(tmp_path, *arguments)[1])
+    plant(monkeypatch)
+    new.write_text(audit(tmp_path, *arguments)[1])
+    capsys.readouterr()
+    assert cli.main(["gate", str(base), str(new)]) == 1
+    assert any(finding in line and line.endswith("FAIL") for line in capsys.readouterr().out.splitlines())
