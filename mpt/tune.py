@@ -41,7 +41,8 @@ def _use_kernels(arguments: argparse.Namespace, device: torch.device) -> Iterato
         param.grad = grad = torch.ones_like(param)
         for name, options in itertools.product(arguments.optimizer, ({}, *STEP_CLIPS * arguments.clips)):
             yield OPTIMIZERS[name]([param], **options).step()
-        if arguments.clips:  # the clips by value and by global norm share their kernels
+        if arguments.clips:
+            yield mpt.clip_by_value_(grad)
             for clip in (mpt.clip_by_global_norm, mpt.clip_by_global_norm_, mpt.clip_by_norm, mpt.clip_by_norm_):
                 yield clip(grad)
             yield mpt.clip_adaptive_(grad, param)

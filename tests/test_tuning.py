@@ -192,7 +192,14 @@ def test_mpt_tune_covers_the_clips(monkeypatch, driver, clock):
     monkeypatch.setattr(jit.Kernel, "launch", lambda *_, **__: None)
     assert cli.main(["tune", "--optimizer", "sgd", "--dtype", "fp32", "--clips"]) == 0
     measures = ("fp32", "fp32_clamped", "units_fp32", "units_fp32_fp32", "units_fp32_fp32_clamped")
-    updates = (f"{rule}_fp32_fp32_plain{units}" for rule in ("sgd", "copy", "shrink") for units in ("", "_units"))
+    kinds = {
+        "sgd": ("", "_clamped", "_units", "_units_clamped"),
+        "copy": ("_units",),
+        "shrink": ("_clamped", "_units"),
+        "scaled_copy": ("",),
+        "rescale": ("",),
+    }
+    updates = (f"{rule}_fp32_fp32_plain{kind}" for rule in kinds for kind in kinds[rule])
     assert tuned == {f"measure_{name}" for name in measures} | {f"update_{name}" for name in updates}
 
 

@@ -69,6 +69,8 @@ SCENARIOS: dict[str, Scenario] = {
     "clip-adaptive-bf16": lambda: mpt.clip_adaptive_(tensors(bfloat16), tensors(bfloat16)),
     "clip-by-norm-fp16-copying": lambda: mpt.clip_by_norm(tensors(float16)),
     "clip-by-value-fp32": lambda: mpt.clip_by_value_(tensors(float32)),
+    "clip-by-global-norm-bf16": lambda: mpt.clip_by_global_norm_(tensors(bfloat16)),
+    "clip-by-global-norm-fp32-copying": lambda: mpt.clip_by_global_norm(tensors(float32)),
     "norm-1-fp16": lambda: mpt.global_norm(tensors(float16), 1),
     "norm-inf-fp32": lambda: mpt.global_norm(tensors(float32), math.inf),
     "norm-3-bf16": lambda: mpt.global_norm(tensors(bfloat16), 3),

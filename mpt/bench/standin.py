@@ -34,6 +34,7 @@ class StandInDriver:
     def __init__(self, target: str = "sm_90") -> None:
         self.target, self.utils = target, self
         self.launches: list[Launch] = []
+        self.loaded: list[Any] = []
 
     def run(self, launch: Launch) -> None:
         self.launches.append(launch)
@@ -63,6 +64,7 @@ class StandInDriver:
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
         compiled = source.fn.device_caches[self.get_current_device()][0].values()
         kernel = next(kernel for kernel in compiled if kernel.metadata is metadata)
+        self.loaded.append(kernel)
 
         def launcher(programs: int, *rest: Any) -> None:
             # The launcher outlives this driver in the JIT's cache, so it asks which one is active.
@@ -82,5 +84,7 @@ def standing_in(driver: StandInDriver) -> Iterator[None]:
     try:
         yield
     finally:
+        while driver.loaded:  # or Triton would later ask another driver to unload them
+            driver.loaded.pop().module = None
         triton.runtime.driver.set_active(previous)
         os.environ.update(MPT_BACKEND=backend or "")

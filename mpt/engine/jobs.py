@@ -45,6 +45,7 @@ class Task(NamedTuple):
     rule: Rule
     kind: int = SQUARES
     unitwise: bool = True
+    clamps: bool = False
     # Without a WEIGHT operand the rule writes nothing, or else GRAD itself, or new tensors.
     in_place: bool = False
     copies: bool = False
@@ -91,7 +92,9 @@ class Job:
         task, grad = self._task, operands[GRAD].tensors[index]
         dtypes = {column: DTYPES[operand.tensors[index].dtype] for column, operand in operands.items()}
         target = dtypes.get(WEIGHT, DTYPES[task.copy_dtype or grad.dtype])
-        variant = Variant(task.rule, dtypes[GRAD], target, OWNED if MASTER in operands else PLAIN, task.kind == UNITS)
+        variant = Variant(
+            task.rule, dtypes[GRAD], target, OWNED if MASTER in operands else PLAIN, task.kind == UNITS, task.clamps
+        )
         gauge = Gauge(dtypes[GRAD], task.kind, reference=dtypes.get(REFERENCE, ABSENT))
         units = cut_into_units(whole, task.unitwise) if task.kind == UNITS else Cut()
         return Entry(grad.device, variant, gauge, grad.numel(), 0, 0, units, Share(shards.spread_of(whole)))

@@ -89,8 +89,8 @@ def _run_locally(
     return job, copies
 
 
-def _clip(in_place: bool, kind: int = SQUARES, unitwise: bool = True) -> Task:
-    return Task(rules.SHRINK if in_place else rules.COPY, kind, unitwise, in_place, copies=not in_place)
+def _clip(in_place: bool, kind: int = SQUARES, unitwise: bool = True, clamps: bool = False) -> Task:
+    return Task(rules.SHRINK if in_place else rules.COPY, kind, unitwise, clamps, in_place, copies=not in_place)
 
 
 def _norms(grads: Operand, order: float) -> torch.Tensor:
@@ -114,7 +114,9 @@ class Clipped(NamedTuple):
 
 
 def clip_by_value(grads: Operand, limit: float, in_place: bool) -> list[torch.Tensor]:
-    return _run(_clip(in_place), {GRAD: grads}, _UPDATE, group=GroupSettings(clip_value=limit), decides=False)[1]
+    return _run(
+        _clip(in_place, clamps=True), {GRAD: grads}, _UPDATE, group=GroupSettings(clip_value=limit), decides=False
+    )[1]
 
 
 def clip_globally(grads: Operand, max_norm: float, order: float, in_place: bool) -> Clipped:
@@ -122,7 +124,8 @@ def clip_globally(grads: Operand, max_norm: float, order: float, in_place: bool)
     step = StepSettings(check=IDLE if in_place else LEAVE, max_norm=max_norm)
     if order != 2:
         step = step._replace(has_norm=True, given_norm=global_norm(grads, order))
-    job, copies = _run(_clip(in_place), {GRAD: grads}, Phases(measures=order == 2), step)
+    task = _clip(in_place)._replace(rule=rules.RESCALE if in_place else rules.SCALED_COPY)
+    job, copies = _run(task, {GRAD: grads}, Phases(measures=order == 2), step)
     return Clipped(copies, job)
 
 

@@ -10,6 +10,9 @@ import torch
 # the last bits of norms. At 8192, table look-ups and the final reduction are a small part of a chunk's cost.
 CHUNK = 8192
 
+# A chunk's sum of squares that was taken in fp32 may have lost something to underflow if it is below this.
+SMALLEST_SUM = 2.0**-100
+
 # Element types. Kernels hold 16-bit values as sign-extended integers; `formats` gives them meaning.
 FP32, BF16, FP16, INT16 = range(4)
 DTYPES = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
@@ -64,10 +67,13 @@ GAUGE_NAMES = ("", "units", "peak", "magnitudes", "powers")
 class Rule(NamedTuple):
     """An elementwise update; see `rules`."""
 
+    name: str
     apply: Callable[..., Any]
     prepare: Callable[..., Any]
     moments: int = 0
     reads: tuple[int, ...] = (GRAD, WEIGHT)  # which of the two its result depends on
+    scales: bool = True  # whether the gradient is unscaled and globally clipped first
+    blind: bool = False  # its target is other memory than its source, and nothing has just read it
     reports: bool = False  # sets NONFINITE in the status if a result is not finite
     spares: bool = False  # works in place, only shrinks, and writes nothing where it changes nothing
 
@@ -80,11 +86,12 @@ class Variant(NamedTuple):
     weight: int
     master: int = PLAIN
     units: bool = False  # whether each unit has a factor of its own
+    clamps: bool = False  # whether LIMIT counts
 
     @property
     def name(self) -> str:
         formats = (DTYPE_NAMES[self.grad], DTYPE_NAMES[self.weight], MASTER_NAMES[self.master])
-        return "_".join((self.rule.apply.__name__, *formats, *["units"] * self.units))
+        return "_".join((self.rule.name, *formats, *["units"] * self.units, *["clamped"] * self.clamps))
 
     @property
     def streams(self) -> dict[int, int]:

@@ -73,11 +73,6 @@ def copy(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
     return g, moments
 
 
-def shrink(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
-    """`copy`, for a clip in place."""
-    return g, moments
-
-
 def add(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
     return w + g, moments
 
@@ -86,12 +81,16 @@ def zero(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
     return as_float(as_bits(g) & 0), moments
 
 
-SGD = Rule(sgd, prepare_sgd)
-SGD_MOMENTUM = Rule(sgd_momentum, prepare_sgd, moments=1)
-ADAM = Rule(adam, prepare_adam, moments=2)
-AMSGRAD = Rule(amsgrad, prepare_adam, moments=3)
-DIVIDE = Rule(divide, prepare_operand, reads=(GRAD,), reports=True)
-COPY = Rule(copy, prepare_operand, reads=(GRAD,))
-SHRINK = Rule(shrink, prepare_operand, reads=(GRAD,), spares=True)
-ADD = Rule(add, prepare_operand)
-ZERO = Rule(zero, prepare_operand, reads=())
+SGD = Rule("sgd", sgd, prepare_sgd)
+SGD_MOMENTUM = Rule("sgd_momentum", sgd_momentum, prepare_sgd, moments=1)
+ADAM = Rule("adam", adam, prepare_adam, moments=2)
+AMSGRAD = Rule("amsgrad", amsgrad, prepare_adam, moments=3)
+
+# These move so few bytes that on a CPU every multiplication shows, so each does only what it must.
+DIVIDE = Rule("divide", divide, prepare_operand, reads=(GRAD,), scales=False, reports=True)
+COPY = Rule("copy", copy, prepare_operand, reads=(GRAD,), scales=False, blind=True)
+SHRINK = Rule("shrink", copy, prepare_operand, reads=(GRAD,), scales=False, spares=True)
+SCALED_COPY = Rule("scaled_copy", copy, prepare_operand, reads=(GRAD,), blind=True)
+RESCALE = Rule("rescale", copy, prepare_operand, reads=(GRAD,))
+ADD = Rule("add", add, prepare_operand, scales=False)
+ZERO = Rule("zero", zero, prepare_operand, reads=(), scales=False, blind=True)

@@ -19,7 +19,8 @@ from mpt.kernels.layout import (
 )
 from mpt.kernels.primitives import PER_VARIANT, Lanes, Several, load, load_factors, magnitude, store, store_if, where
 
-apply_rule = GRAD_DTYPE = WEIGHT_DTYPE = MASTER_FORMAT = EXTRA_DTYPE = MOMENTS = HAS_UNITS = SPARES = PER_VARIANT
+apply_rule = GRAD_DTYPE = WEIGHT_DTYPE = MASTER_FORMAT = EXTRA_DTYPE = MOMENTS = PER_VARIANT
+SCALES = CLAMPS = HAS_UNITS = SPARES = PER_VARIANT
 
 
 def constants(variant: Variant) -> dict[str, Any]:
@@ -30,6 +31,8 @@ def constants(variant: Variant) -> dict[str, Any]:
         "MASTER_FORMAT": variant.master,
         "EXTRA_DTYPE": variant.streams.get(MASTER, FP32),
         "MOMENTS": variant.rule.moments,
+        "SCALES": variant.rule.scales,
+        "CLAMPS": variant.clamps,
         "HAS_UNITS": variant.units,
         "REPORTS": variant.rule.reports,
         "SPARES": variant.rule.spares,
@@ -38,7 +41,8 @@ def constants(variant: Variant) -> dict[str, Any]:
 
 def clamp(g: Lanes, limit: Lanes) -> Lanes:
     """A NaN stays one."""
-    return where(g > limit, limit, where(g < 0.0 - limit, 0.0 - limit, g))
+    g = where(limit < g, limit, g)  # each line is one instruction on x86
+    return where(0.0 - limit > g, 0.0 - limit, g)
 
 
 def update_tile(row: Several, coefs: Several, factors: Lanes, tile: Several, grad_tile: Several) -> Lanes:
@@ -52,12 +56,17 @@ def update_tile(row: Several, coefs: Several, factors: Lanes, tile: Several, gra
     moments: Several = ()
     for k in range(MOMENTS):
         moments = moments + (load(row[MOMENT + k], FP32, tile),)  # noqa: RUF005
+    factor = load_factors(factors, row, tile) if HAS_UNITS else grad
 
-    g = clamp(widen(grad, GRAD_DTYPE) * coefs[UNSCALE], coefs[LIMIT])
+    g = widen(grad, GRAD_DTYPE)
+    if SCALES:
+        g = g * coefs[UNSCALE]
+    if CLAMPS:
+        g = clamp(g, coefs[LIMIT])
     if HAS_UNITS:
-        factor = load_factors(factors, row, tile)
         g = g * where(factor < 0.0, -(2.0**-80), 1.0) * factor  # undoes `decisions.pack_factor`
-    g = g * coefs[COARSE] * coefs[FACTOR]
+    if SCALES:
+        g = g * coefs[COARSE] * coefs[FACTOR]
     w = read_master(weight, extra, WEIGHT_DTYPE, MASTER_FORMAT)
     w, moments = apply_rule(w, g, moments, coefs[RULE_COEF:])
     weight, extra = write_master(w, WEIGHT_DTYPE, MASTER_FORMAT)

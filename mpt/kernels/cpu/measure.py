@@ -9,13 +9,16 @@ from numba import types
 
 from mpt.kernels.cpu import threads, units, vectors
 from mpt.kernels.cpu.jit import Pointer, claim, compile_kernel, doubles, extent, int32s, int64s, setting
-from mpt.kernels.cpu.vectors import F32, F64, I32, Variable, Vector
+from mpt.kernels.cpu.vectors import F32, F64, I32, Tile, Variable, Vector
 from mpt.kernels.formats import widen
 from mpt.kernels.layout import (
     ABSENT,
+    BF16,
+    CHUNK,
     CLIP_VALUE,
     CLIPPED,
     COLUMNS,
+    FP32,
     GRAD,
     GROUP,
     MAGNITUDES,
@@ -26,6 +29,7 @@ from mpt.kernels.layout import (
     POWERS,
     RAW,
     SCALE,
+    SMALLEST_SUM,
     SQUARES,
     UNITS,
     Gauge,
@@ -36,7 +40,7 @@ from mpt.kernels.powers import log2_parts, relative_power
 from mpt.kernels.primitives import INF, PER_VARIANT, load, magnitude, where
 from mpt.kernels.tile import clamp
 
-first_look = second_look = DTYPE = KIND = CLAMPS = PER_VARIANT
+quick_look = first_look = second_look = DTYPE = KIND = CLAMPS = PER_VARIANT
 
 _LANES = 64  # independent sums, enough to hide the latency of the additions
 _AHEAD = 2048  # elements; without software prefetch this pass takes 1.6 times as long on Zen 5
@@ -54,6 +58,23 @@ def _reduce(address: Vector, start: Vector, stop: Vector, element: object, add: 
 
 def _squares(address: Vector, start: Vector, stop: Vector) -> Vector:
     return _reduce(address, start, stop, F64, vectors.add_square, operator.add)
+
+
+def _short_squares(address: Vector, start: Vector, stop: Vector) -> Vector:
+    """For 16-bit values, which arrive faster than a CPU turns them into float64: eight squares at a time are first
+    added in fp32. The result is of no use if that overflowed or underflowed."""
+    totals = {lanes: Variable(vectors.constant(address, F64, 0, max(1, lanes // 8))) for lanes in (2 * _LANES, 1)}
+    for tile in vectors.tiles(start, stop, 2 * _LANES, _AHEAD):
+        if DTYPE == BF16 and tile.lanes > 1:  # the order does not matter, so pairs are split where they lie
+            pairs = vectors.read(address, I32, Tile(tile.at >> 1, tile.lanes // 2, tile.ahead // 2))
+            low, high = (pairs << 16).cast("bitcast", F32), (pairs & -0x10000).cast("bitcast", F32)
+            squares = low * low + high * high
+        else:
+            g = widen(load(address, DTYPE, tile), DTYPE)
+            squares = g * g
+        total = totals[tile.lanes]
+        total.set(total.get() + squares.fold(operator.add, total.get().lanes).cast("fpext", F64))
+    return totals[2 * _LANES].get().fold(operator.add) + totals[1].get()
 
 
 def _clamped_squares(address: Vector, start: Vector, stop: Vector, limit: Vector, _: Vector) -> Vector:
@@ -85,7 +106,9 @@ def _powers(address: Vector, start: Vector, stop: Vector, order: Vector, peak: V
 def _measure_chunk(row: Pointer, chunk: int, settings: int) -> tuple[float, float]:
     """RAW and CLIPPED. A second look finds the chunk in the cache."""
     start, stop = extent(row, chunk)
-    raw = first_look((row[GRAD], start, stop))
+    raw = quick_look((row[GRAD], start, stop)) if KIND == SQUARES and DTYPE != FP32 and stop - start == CHUNK else 0.0
+    if not SMALLEST_SUM <= raw < INF:
+        raw = first_look((row[GRAD], start, stop))
     if KIND == POWERS:
         return raw, second_look((row[GRAD], start, stop, np.float32(setting(settings, 0, ORDER)), np.float32(raw)))
     if CLAMPS and setting(settings, 0, MAX_NORM) < INF:
@@ -111,7 +134,11 @@ def _kernel(gauge: Gauge) -> threads.Kernel:
     if gauge.kind == UNITS:
         return units.kernel(gauge)
     first = {SQUARES: _squares, MAGNITUDES: _magnitudes, PEAK: _peak, POWERS: _peak}[gauge.kind]
-    looks = {"first_look": first, "second_look": _powers if gauge.kind == POWERS else _clamped_squares}
+    looks = {
+        "quick_look": _short_squares,
+        "first_look": first,
+        "second_look": _powers if gauge.kind == POWERS else _clamped_squares,
+    }
     bodies = {name: vectors.traced(look, types.float64, **gauge.constants) for name, look in looks.items()}
     return compile_kernel(_measure, gauge.name, **bodies, **gauge.constants)
 

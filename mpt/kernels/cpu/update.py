@@ -10,7 +10,7 @@ from mpt.kernels.layout import ACTIVE, COEFS, COLUMNS, GRAD, NONFINITE, WEIGHT, 
 from mpt.kernels.primitives import PER_VARIANT, where
 from mpt.kernels.tile import constants, update_tile
 
-update_chunk = REPORTS = READS = BYPASSES = PER_VARIANT
+update_chunk = REPORTS = READS = BYPASSES = MOMENTS = PER_VARIANT
 
 _LANES = 32  # one cache line of each 16-bit stream
 _AHEAD = 512  # elements; without software prefetch this pass takes 1.3 times as long on Zen 5
@@ -19,11 +19,12 @@ _BEYOND_CACHE = 32 << 20  # bytes
 
 def _update_range(at: Vector, coefs_at: Vector, factors: Vector, status: Vector, start: Vector, stop: Vector) -> None:
     row, coefs = vectors.read_tuple(at, I64, COLUMNS), vectors.read_tuple(coefs_at, F32, COEFS)
+    ahead = _AHEAD if MOMENTS else 4 * _AHEAD  # few streams must each look further, to have as much in flight
 
     def sweep(start: Vector, stop: Vector, bypasses: bool) -> None:
         # A prefetch is never dropped as a load is, so only what is really read gets one.
-        for tile in vectors.tiles(start, stop, _LANES, _AHEAD if WEIGHT in READS else 0, bypasses):
-            grad_tile = tile._replace(ahead=_AHEAD if GRAD in READS and tile.lanes > 1 else 0)
+        for tile in vectors.tiles(start, stop, _LANES, ahead if WEIGHT in READS else 0, bypasses):
+            grad_tile = tile._replace(ahead=ahead if GRAD in READS and tile.lanes > 1 else 0)
             written = update_tile(row, coefs, factors, tile, grad_tile)
             if REPORTS:
                 with vectors.only_if(written - written != 0.0):
@@ -58,8 +59,7 @@ def _kernel(variant: Variant, bypasses: bool) -> threads.Kernel:
 
 def _kernel_for(variant: Variant, span: Span) -> threads.Kernel:
     """A normal store first reads the line that it overwrites. That is wasted on a target that nothing has read."""
-    blind = WEIGHT not in variant.rule.reads and not variant.rule.spares and not variant.rule.reports
-    return _kernel(variant, blind and span.elements * variant.bytes_moved > _BEYOND_CACHE)
+    return _kernel(variant, variant.rule.blind and span.elements * variant.bytes_moved > _BEYOND_CACHE)
 
 
 def warm_up(

@@ -76,12 +76,12 @@ class Vector:
     def pick(self, lanes: Any) -> "Vector":
         return self.emit("shuffle_vector", self.value, ir.VectorType(I32, len(lanes))(list(lanes)))
 
-    def fold(self, combine: Callable[["Vector", "Vector"], "Vector"]) -> "Vector":
-        """Reduces to one lane, by halves."""
-        if self.lanes == 1:
+    def fold(self, combine: Callable[["Vector", "Vector"], "Vector"], lanes: int = 1) -> "Vector":
+        """Reduces to so many lanes, by halves."""
+        if self.lanes == lanes:
             return self
         half = self.lanes // 2
-        return combine(self.pick(range(half)), self.pick(range(half, self.lanes))).fold(combine)
+        return combine(self.pick(range(half)), self.pick(range(half, self.lanes))).fold(combine, lanes)
 
     def scalar(self) -> Any:
         return self.builder.extract_element(self.value, I32(0))

@@ -38,6 +38,7 @@ from mpt.kernels.layout import (
     RAW,
     SCALE,
     SETTINGS,
+    SMALLEST_SUM,
     SQUARES,
     UNITS,
     Gauge,
@@ -54,7 +55,7 @@ SUMS = 1024
 
 # Squares are taken in fp32, since float64 is slow on most GPUs. If a chunk's sum overflows, or is so small
 # that underflow could show, it is taken again with every element scaled by a power of two.
-SMALLEST_SUM, SCALE_UP, SCALE_DOWN = 2.0**-100, 2.0**100, 2.0**-80
+SCALE_UP, SCALE_DOWN = 2.0**100, 2.0**-80
 
 REGISTERS = 128  # with 80, 25 of the 64 loads of a misaligned chunk are late
 

@@ -51,10 +51,10 @@ from mpt.kernels.primitives import PER_VARIANT, Const, Lanes, Several
 
 DTYPE = CLAMPS = REFERENCE_DTYPE = PER_VARIANT
 
-REGISTERS = 128
+REGISTERS = 255  # Triton 3.6 spills with fewer
 LANES = 1024  # of a tile. Not a choice: the shapes fix the order of the sums.
-# With four warps the sums spill, and with sixteen the accesses are narrow. So one compilation serves all.
-CANDIDATES = (Setting(LANES, 8, False), Setting(LANES, 8, False, 2), Setting(LANES, 8, False, 4))
+# With four warps, two programs fit on a multiprocessor; with sixteen the accesses would be narrow.
+CANDIDATES = (Setting(LANES, 4, False), Setting(LANES, 4, False, 2), Setting(LANES, 8, False))
 
 
 def load_rows(address: Lanes, dtype: Const, base: Lanes, at: Lanes, inside: Lanes, access: Const) -> Lanes:
