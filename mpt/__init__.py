@@ -24,6 +24,7 @@ from mpt.gradients import (
     zero_,
 )
 from mpt.optim.adam import Adam, AdamW
+from mpt.optim.lion import Lion
 from mpt.optim.sgd import SGD
 from mpt.policy import PrecisionConfig, PrecisionPolicy, select_dtype
 from mpt.scaler import LossScaler
@@ -35,6 +36,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "FlatBuffer",
+    "Lion",
     "LossScaler",
     "MixedPrecisionConfig",
     "MixedPrecisionContext",

@@ -16,6 +16,7 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adam": mpt.AdamW,
     "sgd": mpt.SGD,
     "sgd-momentum": lambda params, **options: mpt.SGD(params, momentum=0.9, **options),
+    "lion": mpt.Lion,
 }
 STEP_CLIPS = ({"clip_value": 1.0}, {"adaptive_clip": 0.01}, {"clip_value": 1.0, "adaptive_clip": 0.01})
 
@@ -29,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--optimizer", nargs="+", default=["adam"], choices=list(OPTIMIZERS), help="adam covers AdamW (default: adam)"
     )
     parser.add_argument("--dtype", nargs="+", default=list(DTYPES), choices=list(DTYPES), help="default: all")
+    parser.add_argument("--master", default="auto", choices=["auto", "fp32", "none"], help="as in the optimizers")
+    parser.add_argument("--state-dtype", default="fp32", choices=["fp32", "bf16"], help="of the moments")
     parser.add_argument(
         "--clips", action="store_true", help="also steps with clip_value or adaptive_clip, and the clipping functions"
     )
@@ -36,11 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _use_kernels(arguments: argparse.Namespace, device: torch.device) -> Iterator[object]:
     """Makes one call for each item."""
+    mode = {"master": arguments.master, "state_dtype": DTYPES[arguments.state_dtype]}
     for dtype in arguments.dtype:
         param = torch.nn.Parameter(torch.ones(1, dtype=DTYPES[dtype], device=device))
         param.grad = grad = torch.ones_like(param)
         for name, options in itertools.product(arguments.optimizer, ({}, *STEP_CLIPS * arguments.clips)):
-            yield OPTIMIZERS[name]([param], **options).step()
+            yield OPTIMIZERS[name]([param], **mode, **options).step()
         if arguments.clips:
             yield mpt.clip_by_value_(grad)
             for clip in (mpt.clip_by_global_norm, mpt.clip_by_global_norm_, mpt.clip_by_norm, mpt.clip_by_norm_):

@@ -62,6 +62,10 @@ SCENARIOS: dict[str, Scenario] = {
     "amsgrad-bf16-fp32-grads-full-master": step(mpt.Adam, bfloat16, float32, amsgrad=True, master="fp32"),
     "sgd-fp32": step(mpt.SGD, float32),
     "sgd-momentum-bf16-unscale": scaled_step(mpt.SGD, bfloat16, unscale_first=True, momentum=0.9),
+    "adamw-bf16-bf16-moments": step(mpt.AdamW, bfloat16, state_dtype=bfloat16),
+    "adamw-bf16-no-master": step(mpt.AdamW, bfloat16, master="none", state_dtype=bfloat16),
+    "amsgrad-fp16-no-master": step(mpt.Adam, float16, amsgrad=True, master="none", state_dtype=bfloat16),
+    "lion-bf16": step(mpt.Lion, bfloat16),
     "adamw-bf16-clip-value": step(mpt.AdamW, bfloat16, clip_value=1.0, max_grad_norm=1.0),
     "amsgrad-bf16-fp32-grads-adaptive": step(
         mpt.Adam, bfloat16, float32, amsgrad=True, clip_value=1.0, adaptive_clip=0.01

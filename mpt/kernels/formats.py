@@ -4,6 +4,7 @@ from mpt.kernels.layout import BF16, FP16, FULL, OWNED, SPLIT
 from mpt.kernels.primitives import INF, Const, Lanes, as_bits, as_float, from_half, magnitude, to_half, where
 
 QUIET_NAN = 0x7FC00000
+BF16_MAX, FP16_MAX, FP16_SMALLEST_NORMAL = 3.3895313892515355e38, 65504.0, 2.0**-14
 
 
 def roundable_bits(value: Lanes) -> Lanes:
@@ -28,6 +29,25 @@ def narrow(value: Lanes, dtype: Const) -> Lanes:
         stored = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     elif dtype == FP16:
         stored = to_half(value)
+    else:
+        stored = value
+    return stored
+
+
+def narrow_randomly(value: Lanes, dtype: Const, noise: Lanes) -> Lanes:
+    """Rounds up with the probability that makes it unbiased, given 16 uniform bits. Finite values stay finite.
+
+    Any NaN here comes from arithmetic, so it is quiet, and cutting off its low bits leaves a NaN.
+    """
+    if dtype == BF16:
+        stored = where(magnitude(value) < BF16_MAX, as_bits(value) + noise, as_bits(value)) >> 16
+    elif dtype == FP16:
+        # Subnormals are evenly spaced, as the binade above them is: lift them into it while they are rounded.
+        size = magnitude(value)
+        lift = where(size < FP16_SMALLEST_NORMAL, FP16_SMALLEST_NORMAL, 0.0)
+        rounded = as_float((as_bits(size + lift) + (noise >> 3)) & -0x2000) - lift
+        rounded = where(size < FP16_MAX, rounded, where(size < INF, FP16_MAX, size))
+        stored = to_half(rounded) | ((as_bits(value) >> 31) << 15)
     else:
         stored = value
     return stored

@@ -20,9 +20,9 @@ SIZES = (4, 2, 2, 2)
 DTYPE_NAMES = ("fp32", "bf16", "fp16")
 
 # Where a weight's fp32 value lives: in the weight alone, in weight plus remainder, in a full copy that yields
-# to the weight, or in a full copy that is the truth.
-PLAIN, SPLIT, FULL, OWNED = range(4)
-MASTER_NAMES = ("plain", "split", "full", "owned")
+# to the weight, in a full copy that is the truth, or nowhere, so that the weight is rounded stochastically.
+PLAIN, SPLIT, FULL, OWNED, NOWHERE = range(5)
+MASTER_NAMES = ("plain", "split", "full", "owned", "none")
 
 # `Table.rows`, int64, one row for each tensor. The columns up to STEP are addresses. WEIGHT is what an update
 # writes, and REFERENCE what adaptive clipping measures against.
@@ -51,8 +51,8 @@ RAW, CLIPPED, PARTIALS = range(3)
 # `Table.pieces`, float64: sums of squares of the gradient, of the clamped gradient, and of the reference.
 PIECES = 3
 
-# `Table.coefs`, fp32, one row for each tensor: all that decide tells update.
-ACTIVE, UNSCALE, LIMIT, COARSE, FACTOR, RULE_COEF = range(6)
+# `Table.coefs`, fp32, one row for each tensor: all that decide tells update. COUNT is the step's number.
+ACTIVE, COUNT, UNSCALE, LIMIT, COARSE, FACTOR, RULE_COEF = range(7)
 COEFS = 16
 
 # `Table.status`, int64. From BLAME on, one entry for each INDEX: the value of SKIPS when it last caused one.
@@ -87,17 +87,20 @@ class Variant(NamedTuple):
     master: int = PLAIN
     units: bool = False  # whether each unit has a factor of its own
     clamps: bool = False  # whether LIMIT counts
+    state: int = FP32  # the moments' element type
 
     @property
     def name(self) -> str:
         formats = (DTYPE_NAMES[self.grad], DTYPE_NAMES[self.weight], MASTER_NAMES[self.master])
-        return "_".join((self.rule.name, *formats, *["units"] * self.units, *["clamped"] * self.clamps))
+        options = {f"{DTYPE_NAMES[self.state]}state": self.state != FP32, "units": self.units, "clamped": self.clamps}
+        return "_".join((self.rule.name, *formats, *(word for word, applies in options.items() if applies)))
 
     @property
     def streams(self) -> dict[int, int]:
         """The element type behind each address column that the kernel uses."""
-        extra = {} if self.master == PLAIN else {MASTER: INT16 if self.master == SPLIT else FP32}
-        return {GRAD: self.grad, WEIGHT: self.weight, **extra, **{MOMENT + k: FP32 for k in range(self.rule.moments)}}
+        extra = {} if self.master in (PLAIN, NOWHERE) else {MASTER: INT16 if self.master == SPLIT else FP32}
+        moments = {MOMENT + k: self.state for k in range(self.rule.moments)}
+        return {GRAD: self.grad, WEIGHT: self.weight, **extra, **moments}
 
     @property
     def bytes_moved(self) -> int:

@@ -29,10 +29,11 @@ power: Callable[[Lanes, Lanes], Lanes]  # float64 to a whole power, by squaring:
 load: Callable[[Lanes, Const, Any], Lanes]  # (address, element type, tile)
 store: Callable[[Lanes, Const, Any, Lanes], None]  # (address, element type, tile, value)
 store_if: Callable[[Lanes, Lanes, Const, Any, Lanes], None]  # the same, at least in the lanes of a condition
+positions: Callable[[Any], Lanes]  # (tile): each element's index within its chunk, as int32
 load_factors: Callable[[Any, Several, Any], Lanes]  # (`Table.factors`, row, tile): each element's unit's factor
 
 sqrt = div = where = magnitude = as_bits = as_float = from_half = to_half = NotImplemented
-single = power = load = store = store_if = load_factors = NotImplemented
+single = power = load = store = store_if = positions = load_factors = NotImplemented
 
 # Stands for a module-level name whose value differs for each compiled variant.
 PER_VARIANT: Any = NotImplemented

@@ -61,6 +61,18 @@ def amsgrad(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
     return adam_weight(w, m, peak, c), (m, v, peak)
 
 
+def prepare_lion(h: Several, step: Lanes) -> Several:
+    lr, decay, beta1, beta2 = h[0], h[1], h[2], h[3]
+    return lr, 1.0 - lr * decay, beta1, 1.0 - beta1, beta2, 1.0 - beta2
+
+
+def lion(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
+    lr, shrink, beta1, rest1, beta2, rest2 = c[0], c[1], c[2], c[3], c[4], c[5]
+    blend = beta1 * moments[0] + rest1 * g
+    sign = where(blend > 0.0, 1.0, where(blend < 0.0, -1.0, blend))  # zero and NaN stand for themselves
+    return w * shrink - lr * sign, (beta2 * moments[0] + rest2 * g,)
+
+
 def prepare_operand(h: Several, step: Lanes) -> Several:
     return (h[0],)
 
@@ -85,6 +97,7 @@ SGD = Rule("sgd", sgd, prepare_sgd)
 SGD_MOMENTUM = Rule("sgd_momentum", sgd_momentum, prepare_sgd, moments=1)
 ADAM = Rule("adam", adam, prepare_adam, moments=2)
 AMSGRAD = Rule("amsgrad", amsgrad, prepare_adam, moments=3)
+LION = Rule("lion", lion, prepare_lion, moments=1)
 
 # These move so few bytes that on a CPU every multiplication shows, so each does only what it must.
 DIVIDE = Rule("divide", divide, prepare_operand, reads=(GRAD,), scales=False, reports=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mpt.kernels.formats import read_master, widen, write_master
+from mpt.kernels.formats import narrow_randomly, read_master, widen, write_master
 from mpt.kernels.layout import (
     COARSE,
     FACTOR,
@@ -11,16 +11,28 @@ from mpt.kernels.layout import (
     LIMIT,
     MASTER,
     MOMENT,
-    PLAIN,
+    NOWHERE,
     RULE_COEF,
     UNSCALE,
     WEIGHT,
     Variant,
 )
-from mpt.kernels.primitives import PER_VARIANT, Lanes, Several, load, load_factors, magnitude, store, store_if, where
+from mpt.kernels.noise import MOMENT_NOISE, WEIGHT_NOISE, draw, noise_for
+from mpt.kernels.primitives import (
+    PER_VARIANT,
+    Lanes,
+    Several,
+    load,
+    load_factors,
+    magnitude,
+    positions,
+    store,
+    store_if,
+    where,
+)
 
 apply_rule = GRAD_DTYPE = WEIGHT_DTYPE = MASTER_FORMAT = EXTRA_DTYPE = MOMENTS = PER_VARIANT
-SCALES = CLAMPS = HAS_UNITS = SPARES = PER_VARIANT
+STATE_DTYPE = HAS_EXTRA = SCALES = CLAMPS = HAS_UNITS = SPARES = PER_VARIANT
 
 
 def constants(variant: Variant) -> dict[str, Any]:
@@ -30,6 +42,8 @@ def constants(variant: Variant) -> dict[str, Any]:
         "WEIGHT_DTYPE": variant.weight,
         "MASTER_FORMAT": variant.master,
         "EXTRA_DTYPE": variant.streams.get(MASTER, FP32),
+        "HAS_EXTRA": MASTER in variant.streams,
+        "STATE_DTYPE": variant.state,
         "MOMENTS": variant.rule.moments,
         "SCALES": variant.rule.scales,
         "CLAMPS": variant.clamps,
@@ -45,17 +59,19 @@ def clamp(g: Lanes, limit: Lanes) -> Lanes:
     return where(0.0 - limit > g, 0.0 - limit, g)
 
 
-def update_tile(row: Several, coefs: Several, factors: Lanes, tile: Several, grad_tile: Several) -> Lanes:
+def update_tile(
+    row: Several, coefs: Several, factors: Lanes, keys: Several, tile: Several, grad_tile: Several
+) -> Lanes:
     """Returns the new fp32 weights. The gradient has a tile of its own because it may be less aligned.
 
-    The compilers drop whatever loads the result does not depend on.
+    `keys` are the chunk's `noise.chunk_keys`. The compilers drop whatever the result does not depend on.
     """
     grad = load(row[GRAD], GRAD_DTYPE, grad_tile)
     weight = load(row[WEIGHT], WEIGHT_DTYPE, tile)
-    extra = weight if MASTER_FORMAT == PLAIN else load(row[MASTER], EXTRA_DTYPE, tile)
+    extra = load(row[MASTER], EXTRA_DTYPE, tile) if HAS_EXTRA else weight
     moments: Several = ()
     for k in range(MOMENTS):
-        moments = moments + (load(row[MOMENT + k], FP32, tile),)  # noqa: RUF005
+        moments = moments + (widen(load(row[MOMENT + k], STATE_DTYPE, tile), STATE_DTYPE),)  # noqa: RUF005
     factor = load_factors(factors, row, tile) if HAS_UNITS else grad
 
     g = widen(grad, GRAD_DTYPE)
@@ -69,14 +85,23 @@ def update_tile(row: Several, coefs: Several, factors: Lanes, tile: Several, gra
         g = g * coefs[COARSE] * coefs[FACTOR]
     w = read_master(weight, extra, WEIGHT_DTYPE, MASTER_FORMAT)
     w, moments = apply_rule(w, g, moments, coefs[RULE_COEF:])
-    weight, extra = write_master(w, WEIGHT_DTYPE, MASTER_FORMAT)
+    bits = draw(keys, positions(tile))
+    if MASTER_FORMAT == NOWHERE:
+        weight = narrow_randomly(w, WEIGHT_DTYPE, noise_for(bits, WEIGHT_NOISE))
+    else:
+        weight, extra = write_master(w, WEIGHT_DTYPE, MASTER_FORMAT)
 
     if SPARES:
         store_if(magnitude(w) < magnitude(widen(grad, GRAD_DTYPE)), row[WEIGHT], WEIGHT_DTYPE, tile, weight)
     else:
         store(row[WEIGHT], WEIGHT_DTYPE, tile, weight)
-    if MASTER_FORMAT != PLAIN:
+    if HAS_EXTRA:
         store(row[MASTER], EXTRA_DTYPE, tile, extra)
     for k in range(MOMENTS):
-        store(row[MOMENT + k], FP32, tile, moments[k])
+        store(
+            row[MOMENT + k],
+            STATE_DTYPE,
+            tile,
+            narrow_randomly(moments[k], STATE_DTYPE, noise_for(bits, MOMENT_NOISE + k)),
+        )
     return widen(weight, WEIGHT_DTYPE)

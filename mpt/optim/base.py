@@ -17,7 +17,7 @@ from mpt.engine.settings import GroupSettings, Scalar, StepSettings
 from mpt.kernels.layout import ALARM_STREAK, IGNORE, SKIP, Rule
 from mpt.optim import checkpoint, masters
 from mpt.optim.binding import Binding
-from mpt.optim.options import Group, Plan, clip_settings, master_mode, members
+from mpt.optim.options import Group, Plan, clip_settings, master_mode, members, state_dtype_of
 from mpt.optim.sharding import shard_group_of
 from mpt.optim.state import Store
 from mpt.optim.watch import ParamState, State
@@ -30,6 +30,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     """A subclass names its rule and reads its hyperparameters; everything else is here."""
 
     _required_options: ClassVar[tuple[str, ...]]  # by which a checkpoint of this kind of optimizer is known
+    _foreign_options: ClassVar[tuple[str, ...]] = ()  # and by which one of another kind is
 
     def _rule(self, group: Group) -> tuple[Rule, tuple[str, ...]]:
         """The group's rule, and the keys of its moments. All groups' rules must share one `prepare`."""
@@ -147,6 +148,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 Plan(
                     *self._rule(group),
                     master_mode(group),
+                    state_dtype_of(group),
                     value < math.inf,
                     ratio < math.inf,
                     bool(group["replicated"]),
@@ -278,7 +280,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         # torch loads the groups and runs the user's hooks. The state passes it by, between these two.
         def take_state(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            groups = checkpoint.merge_groups(self.param_groups, saved, self._required_options)
+            groups = checkpoint.merge_groups(self.param_groups, saved, self._required_options, self._foreign_options)
             plans, _ = self._read(groups)
             loaded.append(checkpoint.read_state(self.param_groups, self.state, saved, plans, self._store))
             return {"state": {}, "param_groups": groups}

@@ -214,7 +214,10 @@ def _entry(member: Member, plan: Plan, clamps: bool) -> Entry:
     grad_dtype = param.grad.dtype if param.grad is not None else param.grad_dtype or param.dtype
     weight = DTYPES[param.dtype]
     grad = DTYPES.get(grad_dtype, weight)
-    variant = Variant(plan.rule, grad, weight, plan.master_format(param.dtype, member.name), plan.by_units, clamps)
+    state = DTYPES[plan.state_dtype if plan.moments else torch.float32]
+    variant = Variant(
+        plan.rule, grad, weight, plan.master_format(param.dtype, member.name), plan.by_units, clamps, state
+    )
     gauge = Gauge(grad, UNITS, clamps, weight) if plan.by_units else Gauge(grad, SQUARES, clamps)
     units = cut_into_units(param) if plan.by_units else Cut()
     local = member.weight

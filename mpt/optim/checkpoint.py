@@ -15,7 +15,7 @@ from mpt.optim.watch import State
 FORMAT_KEY, FORMAT = "mpt_format", 1
 
 # How state is stored is the choice of the optimizer that loads, not of the one that saved.
-_KEPT_OPTIONS = ("master", "replicated", FORMAT_KEY, "param_names")
+_KEPT_OPTIONS = ("master", "state_dtype", "replicated", FORMAT_KEY, "param_names")
 
 
 def exported(state: Values) -> Values:
@@ -26,7 +26,9 @@ def exported(state: Values) -> Values:
     return state
 
 
-def merge_groups(own: list[Group], checkpoint: dict[str, Any], required: tuple[str, ...]) -> list[Group]:
+def merge_groups(
+    own: list[Group], checkpoint: dict[str, Any], required: tuple[str, ...], foreign: tuple[str, ...]
+) -> list[Group]:
     """The checkpoint's groups, checked against the optimizer's and completed from them."""
     if not isinstance(checkpoint.get("state"), dict) or "param_groups" not in checkpoint:
         raise ValueError("the checkpoint lacks 'state' or 'param_groups'; pass an optimizer's state_dict()")
@@ -43,9 +45,9 @@ def merge_groups(own: list[Group], checkpoint: dict[str, Any], required: tuple[s
             raise ValueError(
                 f"the checkpoint has format {theirs[FORMAT_KEY]}, and this version reads up to {FORMAT}; upgrade mpt"
             )
-        if missing := [key for key in required if key not in theirs]:
+        if odd := [f"no {key!r}" for key in required if key not in theirs] + [repr(k) for k in foreign if k in theirs]:
             raise ValueError(
-                f"the checkpoint has no {missing[0]!r}, so it is from another kind of optimizer; "
+                f"the checkpoint has {odd[0]}, so it is from another kind of optimizer; "
                 "load it into the kind that saved it"
             )
         names, saved_names = list(mine.get("param_names", ())), list(theirs.get("param_names", ()))
@@ -79,7 +81,7 @@ def read_state(own: list[Group], current: Any, checkpoint: dict[str, Any], plans
         if extra is not None and (saved or not is_ours) and not saved.keys() & EXTRA_DTYPES.keys():
             saved[next(key for key, dtype in EXTRA_DTYPES.items() if dtype == extra.dtype)] = extra
         if saved:
-            dtypes = dict.fromkeys(("step", *plans[member.group].moments), torch.float32)
+            dtypes = plans[member.group].dtypes()
             # A master keeps its format until the next step: converting needs the weight, which may load later.
             dtypes.update((key, dtype) for key, dtype in EXTRA_DTYPES.items() if key in saved)
             needs.append(Need(member, dtypes, tensors.layout_of(member.weight, plans[member.group].by_units)))

@@ -9,7 +9,7 @@ import torch
 
 from mpt.engine import shards
 from mpt.engine.settings import Scalar
-from mpt.kernels.layout import FULL, PLAIN, SPLIT, Rule
+from mpt.kernels.layout import FULL, NOWHERE, PLAIN, SPLIT, Rule
 
 Group = dict[str, Any]
 
@@ -20,13 +20,20 @@ class Plan(NamedTuple):
     rule: Rule
     moments: tuple[str, ...]  # their keys in `state`
     master: str
+    state_dtype: torch.dtype
     clamps: bool
     by_units: bool
     replicated: bool
 
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """Of the state that every parameter has, by key."""
+        return {"step": torch.float32, **dict.fromkeys(self.moments, self.state_dtype)}
+
     def master_format(self, dtype: torch.dtype, name: str) -> int:
         if dtype == torch.float32:
             return PLAIN
+        if self.master == "none":
+            return NOWHERE
         if dtype == torch.float16 and self.master == "split":
             raise ValueError(f"{name} is float16, and only bfloat16 can be split; use master='auto' or 'fp32'")
         return SPLIT if dtype == torch.bfloat16 and self.master != "fp32" else FULL
@@ -101,9 +108,18 @@ def clip_settings(group: Group) -> tuple[float, float, float]:
 def master_mode(group: Group) -> str:
     if group["differentiable"]:
         raise ValueError("differentiable=True is not supported, since kernels bypass autograd; use torch.optim")
-    if group["master"] not in ("auto", "split", "fp32"):
-        raise ValueError(f"Invalid master: {group['master']!r}; use 'auto', 'split' or 'fp32'")
+    if group["master"] not in ("auto", "split", "fp32", "none"):
+        raise ValueError(f"Invalid master: {group['master']!r}; use 'auto', 'split', 'fp32' or 'none'")
     return group["master"]
+
+
+def state_dtype_of(group: Group) -> torch.dtype:
+    if group["state_dtype"] not in (torch.float32, torch.bfloat16):
+        raise ValueError(
+            f"Invalid state_dtype: {group['state_dtype']!r}; use torch.float32 or torch.bfloat16 "
+            "(float16 lacks the range for squared gradients)"
+        )
+    return group["state_dtype"]
 
 
 def betas_of(group: Group) -> tuple[Scalar, Scalar]:

@@ -9,7 +9,7 @@ import torch
 from mpt.engine import buffers, shards, tensors
 from mpt.engine.tensors import Layout
 from mpt.kernels import eager
-from mpt.kernels.layout import FULL, PLAIN, SPLIT
+from mpt.kernels.layout import FULL, SPLIT
 from mpt.optim.options import Member, Plan
 from mpt.optim.watch import ParamState, StateView
 
@@ -34,8 +34,8 @@ def check_parameter(member: Member) -> None:
 
 
 def need_of(member: Member, plan: Plan) -> Need:
-    dtypes = dict.fromkeys(("step", *plan.moments), torch.float32)
-    if (master := plan.master_format(member.param.dtype, member.name)) != PLAIN:
+    dtypes = plan.dtypes()
+    if (master := plan.master_format(member.param.dtype, member.name)) in EXTRAS:
         dtypes.update([EXTRAS[master]])
     return Need(member, dtypes, tensors.layout_of(member.weight, plan.by_units))
 

@@ -18,6 +18,7 @@ from mpt.kernels.layout import (
     CLIPPED,
     COEFS,
     COLUMNS,
+    COUNT,
     GRAD,
     GROUP,
     HYPER,
@@ -71,6 +72,7 @@ def _decide(arguments: Pointer) -> None:
             if row[STEP] != 0:
                 floats(row[STEP])[0] += np.float32(1)
                 step = int(floats(row[STEP])[0])
+            coefs[COUNT] = step
             group = settings + 16 * SETTINGS * row[GROUP]
             common = gradient_coefs(unscale, factor, doubles(group)[SIGN], doubles(group)[CLIP_VALUE])
             for k, value in enumerate(common + prepare_rule(doubles(group + 8 * HYPER), step)):

@@ -5,9 +5,24 @@ from collections.abc import Iterable
 
 from mpt.kernels.cpu import threads, vectors
 from mpt.kernels.cpu.jit import Pointer, claim, compile_kernel, extent, floats, int32s, int64s
-from mpt.kernels.cpu.vectors import F32, I64, Tile, Vector
-from mpt.kernels.layout import ACTIVE, COEFS, COLUMNS, GRAD, NONFINITE, WEIGHT, Gauge, Span, Table, Variant
-from mpt.kernels.primitives import PER_VARIANT, where
+from mpt.kernels.cpu.vectors import F32, I32, I64, Tile, Vector
+from mpt.kernels.layout import (
+    ACTIVE,
+    CHUNK,
+    COEFS,
+    COLUMNS,
+    COUNT,
+    GRAD,
+    INDEX,
+    NONFINITE,
+    WEIGHT,
+    Gauge,
+    Span,
+    Table,
+    Variant,
+)
+from mpt.kernels.noise import chunk_keys
+from mpt.kernels.primitives import PER_VARIANT, as_bits, where
 from mpt.kernels.tile import constants, update_tile
 
 update_chunk = REPORTS = READS = BYPASSES = MOMENTS = PER_VARIANT
@@ -19,13 +34,15 @@ _BEYOND_CACHE = 32 << 20  # bytes
 
 def _update_range(at: Vector, coefs_at: Vector, factors: Vector, status: Vector, start: Vector, stop: Vector) -> None:
     row, coefs = vectors.read_tuple(at, I64, COLUMNS), vectors.read_tuple(coefs_at, F32, COEFS)
+    chunk = start >> (CHUNK.bit_length() - 1)
+    keys = chunk_keys(row[INDEX].cast("trunc", I32), as_bits(coefs[COUNT]), chunk.cast("trunc", I32))
     ahead = _AHEAD if MOMENTS else 4 * _AHEAD  # few streams must each look further, to have as much in flight
 
     def sweep(start: Vector, stop: Vector, bypasses: bool) -> None:
         # A prefetch is never dropped as a load is, so only what is really read gets one.
         for tile in vectors.tiles(start, stop, _LANES, ahead if WEIGHT in READS else 0, bypasses):
             grad_tile = tile._replace(ahead=ahead if GRAD in READS and tile.lanes > 1 else 0)
-            written = update_tile(row, coefs, factors, tile, grad_tile)
+            written = update_tile(row, coefs, factors, keys, tile, grad_tile)
             if REPORTS:
                 with vectors.only_if(written - written != 0.0):
                     flag = Tile(vectors.constant(status, I64, NONFINITE), 1)

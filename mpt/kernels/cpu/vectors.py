@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from mpt.kernels.layout import FIRST_UNIT, FP32, UNIT
+from mpt.kernels.layout import CHUNK, FIRST_UNIT, FP32, UNIT
 from mpt.kernels.primitives import Binder
 
 I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
@@ -195,6 +195,14 @@ def store_if(condition: Vector, address: Vector, dtype: int, tile: Tile, value: 
         store(address, dtype, tile, value)
 
 
+def _lane_numbers(tile: Tile) -> Vector:
+    return Vector(tile.at.builder, ir.VectorType(I32, tile.lanes)(list(range(tile.lanes))))
+
+
+def positions(tile: Tile) -> Vector:
+    return (tile.at & (CHUNK - 1)).cast("trunc", I32) + _lane_numbers(tile)
+
+
 def load_factors(factors: Vector, row: tuple[Vector, ...], tile: Tile) -> Vector:
     def quotient(index: Vector, kind: Any) -> Vector:  # exact here, and much faster than an integer division
         return ((index.cast("sitofp", kind) + 0.5) * (1.0 / length.cast("sitofp", kind))).cast("fptosi", index.element)
@@ -206,7 +214,7 @@ def load_factors(factors: Vector, row: tuple[Vector, ...], tile: Tile) -> Vector
     unit = quotient(tile.at, F64)
     if tile.lanes == 1:
         return factor(0)
-    lanes = Vector(factors.builder, ir.VectorType(I32, tile.lanes)(list(range(tile.lanes))))
+    lanes = _lane_numbers(tile)
     left = (unit + 1) * length - tile.at
     found = Variable(where(lanes < where(left < tile.lanes, left, tile.lanes).cast("trunc", I32), factor(0), factor(1)))
     with only_if(length < tile.lanes):  # more than two units may meet in this tile
@@ -258,6 +266,7 @@ _PRIMITIVES = {
     "to_half": to_half,
     "load": load,
     "store": store,
+    "positions": positions,
     "store_if": store_if,
     "load_factors": load_factors,
 }

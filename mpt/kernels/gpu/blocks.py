@@ -101,6 +101,10 @@ def store(address: Lanes, dtype: Const, tile: Several, value: Lanes) -> None:
         store_whole(pointers(address, dtype, tile), stored, tile[3] == STREAMED)
 
 
+def positions(tile: Several) -> Lanes:
+    return (tile[0] & (CHUNK - 1)).to(tl.int32) + tl.arange(0, tile[2])
+
+
 def any_in_vector(condition: Lanes, lanes: Const) -> Lanes:
     """One value for each vector of a whole tile. A thread holds all of a vector, so nothing is shuffled."""
     return tl.max(tl.reshape(condition.to(tl.int32), (lanes // VECTOR, VECTOR)), 1) != 0

@@ -18,6 +18,7 @@ from mpt.kernels.layout import (
     CLIPPED,
     COEFS,
     COLUMNS,
+    COUNT,
     GRAD,
     GROUP,
     HYPER,
@@ -75,6 +76,7 @@ def prepare_rows(tables: Several, at: Lanes, listed: Lanes, skip: Lanes, unscale
     )
 
     tl.store(coefs + ACTIVE, tl.where(active, 1.0, 0.0), listed)
+    tl.store(coefs + COUNT, step, listed)
     for k in tl.static_range(len(prepared)):
         tl.store(coefs + UNSCALE + k, prepared[k].to(tl.float32), listed)
     tl.debug_barrier()  # the compiler may load a count in more threads than the one that stores it

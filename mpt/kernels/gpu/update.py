@@ -19,8 +19,22 @@ from mpt.kernels.gpu.blocks import (
 )
 from mpt.kernels.gpu.jit import Kernel
 from mpt.kernels.gpu.passes import Pass, Setting
-from mpt.kernels.layout import ACTIVE, COEFS, COLUMNS, GRAD, NONFINITE, WEIGHT, Span, Table, Variant
-from mpt.kernels.primitives import PER_VARIANT, Const, Lanes, Several
+from mpt.kernels.layout import (
+    ACTIVE,
+    CHUNK,
+    COEFS,
+    COLUMNS,
+    COUNT,
+    GRAD,
+    INDEX,
+    NONFINITE,
+    WEIGHT,
+    Span,
+    Table,
+    Variant,
+)
+from mpt.kernels.noise import chunk_keys
+from mpt.kernels.primitives import PER_VARIANT, Const, Lanes, Several, as_bits
 from mpt.kernels.tile import constants, update_tile
 
 GRAD_DTYPE = WEIGHT_DTYPE = HAS_UNITS = REPORTS = PER_VARIANT
@@ -50,10 +64,10 @@ def report(status: Lanes, faulty: Lanes, lanes: Const, access: Const) -> None:
 
 def sweep(work: Several, done: Lanes, end: Lanes, lanes: Const, access: Const, grad_access: Const) -> Lanes:
     """Updates a chunk's elements from `done` up to `end`, and returns how far it came."""
-    row, coefs, factors, status, start = work
+    row, coefs, factors, keys, status, start = work
     while done < end:
         at, left = start + done, end - done
-        written = update_tile(row, coefs, factors, (at, left, lanes, access), (at, left, lanes, grad_access))
+        written = update_tile(row, coefs, factors, keys, (at, left, lanes, access), (at, left, lanes, grad_access))
         if REPORTS:
             report(status, (written - written != 0.0) & (tl.arange(0, lanes) < left), lanes, access)
         done += lanes
@@ -79,7 +93,8 @@ def _update(
         row, coefs = load_tuple(rows + index * COLUMNS, COLUMNS), load_tuple(all_coefs + index * COEFS, COEFS)
         start, count = extent(rows + index * COLUMNS, chunk)
         if coefs[ACTIVE] != 0.0:
-            work = (row, coefs, locate_factors(factors, row, start) if HAS_UNITS else factors, status, start)
+            keys = chunk_keys(row[INDEX].to(tl.int32), as_bits(coefs[COUNT]), (start // CHUNK).to(tl.int32))
+            work = (row, coefs, locate_factors(factors, row, start) if HAS_UNITS else factors, keys, status, start)
             done = tl.zeros((), tl.int32)
             # Masters and moments are aligned by whoever allocates them. Gradients often are not, under DDP
             # and FSDP2, and that must not narrow the other streams.
