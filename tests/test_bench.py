@@ -2,12 +2,26 @@
 
 import json
 import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 
-from mpt.bench import agreement, cases, memory, recipes, report, speed, startup, timing, workloads
+from mpt.bench import (
+    agreement,
+    bandwidth,
+    capacity,
+    cases,
+    memory,
+    phases,
+    recipes,
+    report,
+    startup,
+    timing,
+    toolkit,
+    workloads,
+)
 from mpt.bench.errors import CheckFailed
 from mpt.bench.results import Result
 from mpt.bench.workloads import Problem, Workload
@@ -21,21 +35,23 @@ def grads_of(recipe):
     return [weight.grad for weight in recipe.weights]
 
 
-def test_gpt2_small_has_the_size_of_the_real_model():
-    workload = workloads.find("gpt2-small")
-    assert (len(workload.shapes), workload.parameters) == (148, 124_439_808)
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(bandwidth, "BUFFER_BYTES", 4096)
+    monkeypatch.setattr(cases, "_SETTLE_SECONDS", 0)
 
 
 def test_a_run_prints_tables_and_writes_every_sample(device, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(speed, "BANDWIDTH_BUFFER_BYTES", 4096)
-    monkeypatch.setattr(speed, "BANDWIDTH_MIN_PARAMETERS", 0)
+    monkeypatch.setattr(bandwidth, "MIN_PARAMETERS", 0)
     path = tmp_path / "bench.json"
-    call = f"bench after-backward moving-grads --workload 3x64 --repeats 3 --device {device} --json"
+    call = (
+        f"bench after-backward moving-grads kernels --recipe stock --workload 3x64 --repeats 3 --device {device} --json"
+    )
     assert main([*call.split(), str(path)]) == 0
     output = capsys.readouterr().out
     for text in (
         "3x64, bf16: 192 parameters in 3 tensors",
-        "vs floor",
+        "share",
         "copy" if device.type == "cuda" else "multiply",
     ):
         assert text in output
@@ -44,17 +60,88 @@ def test_a_run_prints_tables_and_writes_every_sample(device, tmp_path, monkeypat
     assert (document["format"], document["version"]) == ("mpt-bench", 1)
     assert document["environment"]["device"]["device"] == str(device)
     timed = {(r["case"], r["recipe"]): r for r in document["results"] if r["metric"] == "seconds"}
-    expected = {(case, recipe) for case in cases.TIMED_CASES for recipe in recipes.RECIPES}
+    expected = {(case, recipe) for case in cases.TIMED_CASES for recipe in ("mpt", "stock")}
+    expected |= {(kernel, "mpt") for kernel in phases.KERNELS}
     assert set(timed) == expected | {("bandwidth", "copy" if device.type == "cuda" else "multiply")}
     assert all(len(result["samples"]) == 3 for result in timed.values())
     assert timed["step", "mpt"]["bytes_moved"] == 28 * 192
+    assert [timed[kernel, "mpt"]["bytes_moved"] for kernel in phases.KERNELS] == [2 * 192, None, 26 * 192]
+    assert {key for key, result in timed.items() if result["gated"]} == {key for key in timed if key[1] == "mpt"}
+    assert timed["moving-grads", "mpt"]["reference"] == ["moving-grads", "stock"]
+    assert timed["update", "mpt"]["reference"][0] == "bandwidth"
+    assert timed["step", "stock"]["reference"] is None
+    assert [timed[case, "mpt"]["launches"] for case in ("step", *phases.KERNELS)] == [3, 1, 1, 1]
+    assert timed["step", "stock"]["launches"] > 3
+
+
+def test_functions_share_the_rounds_of_the_step_and_rows_show_their_peak(device, tmp_path, monkeypatch):
+    rounds, interleave = [], timing.interleave
+    monkeypatch.setattr(timing, "interleave", lambda trials, *rest: rounds.append(trials) or interleave(trials, *rest))
+    monkeypatch.setattr(toolkit, "FUNCTIONS", {"clip_by_value": toolkit.FUNCTIONS["clip_by_value"]})
+    path = tmp_path / "bench.json"
+    call = f"bench step functions --recipe stock foreach --workload 2x65536 --repeats 1 --device {device} --json"
+    assert main([*call.split(), str(path)]) == 0
+    assert len(rounds) == 1
+    rows = {(r["case"], r["recipe"]): r for r in json.loads(path.read_text())["results"]}
+    assert rows["clip_by_value", "mpt"]["reference"] == ["clip_by_value", "torch"]
+    peaks = {("step", "mpt"): 14, ("step", "stock"): 20, ("step", "foreach"): 24, ("clip_by_value", "torch"): 6}
+    assert {key: rows[key]["peak_bytes"] / 2**17 for key in peaks} == pytest.approx(peaks, abs=0.2)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_only_the_update_kernel_writes_and_it_takes_a_true_step(device, dtype):
+    problem = Problem(SMALL, dtype, device)
+    gradients = cases.Gradients(problem)
+    apart, whole = recipes.build("mpt", problem), recipes.build("mpt", problem)
+    agreement.check([apart, whole], gradients)
+
+    def run(trial):
+        trial.prepare()
+        trial.run()
+
+    run(phases.trial("update", apart, gradients))
+    run(cases.trial("step", whole, gradients))
+    run(phases.trial("measure", apart, gradients))
+    run(phases.trial("decide", apart, gradients))
+    assert torch.equal(apart.master(0), whole.master(0))
+
+
+def test_a_sweep_stops_where_the_memory_does_and_is_drawn(device, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
+    room = capacity.needed(Problem(workloads.find("16x4096"), "bf16", device), [recipes.Mpt, recipes.Stock])
+    monkeypatch.setattr(capacity, "available", lambda _: room)
+    path = tmp_path / "bench.svg"
+    assert main(["bench", "sweep", "--recipe=stock", "--repeats=1", f"--device={device}", f"--plot={path}"]) == 0
+    output = capsys.readouterr().out
+    assert "65,536" in output
+    assert "left out of 16x16384 in bf16" in output
+    for text in ("Effective bandwidth", "Time of a step", "stock"):
+        assert text in path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--plot a.txt", "must end in"),
+        ("--plot missing/a.png", "--plot missing/a.png: the directory"),
+        ("--plot a.png", "needs matplotlib"),
+        ("--recipe adamax", "invalid choice"),
+    ],
+)
+def test_a_wrong_plot_or_recipe_is_refused_before_any_work(tmp_path, monkeypatch, capsys, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main(["bench", *arguments.split()]) == 2
+    output = capsys.readouterr()
+    assert cause in output.err
+    assert not output.out
 
 
 @pytest.mark.parametrize("dtype", workloads.DTYPES)
 def test_the_recipes_agree_and_every_step_clips_normal_numbers(device, dtype):
     problem = Problem(SMALL, dtype, device)
     gradients = cases.Gradients(problem)
-    contenders = [recipes.build(name, problem) for name in recipes.RECIPES]
+    contenders = [recipes.build(name, problem) for name, kind in recipes.RECIPES.items() if dtype in kind.bytes_moved]
     agreement.check(contenders, gradients)
     for recipe in contenders:
         for case in [*cases.TIMED_CASES] * 2:
@@ -102,13 +189,14 @@ def test_a_recipe_that_does_less_fails_the_run_with_status_1(monkeypatch, capsys
     assert not path.exists()
 
 
-def test_trials_take_turns_and_each_is_prepared_directly_before_it_runs(device):
+def test_trials_take_turns_and_each_is_prepared_and_evicted_before_it_runs(device, monkeypatch):
     log = []
+    monkeypatch.setattr(timing, "evict", lambda _: log.append("-"))
     trials = {
         key: timing.Trial(lambda key=key: log.append(key), lambda key=key: log.append(key.upper())) for key in "ab"
     }
     samples = timing.interleave(trials, device, repeats=3, label="")
-    assert "".join(log).endswith("aAbB" + "bBaA" + "aAbB")
+    assert "".join(log).endswith("a-Ab-B" + "b-Ba-A" + "a-Ab-B")
     assert [len(values) for values in samples.values()] == [3, 3]
 
 
@@ -122,8 +210,8 @@ def test_the_table_derives_its_ratios_from_medians():
         Result.of(problem, "bandwidth", "multiply", "seconds", [0.1], 2_100_000_000),
     ]
     lines = [" ".join(line.split()) for line in report.tables(results).splitlines()]
-    assert "step mpt 2.000 50.0% 14.0 2.00 2.50x 1.00x 1.50x" in lines
-    assert "moving-grads mpt 3.000 - 9.3 3.00 2.00x 1.50x 2.25x" in lines
+    assert "step mpt 2.000 50.0% 28.0 14.0 67% - - 1.00x 1.00x 2.00" in lines
+    assert "moving-grads stock 6.000 - 52.0 8.7 41% - - 2.00x 1.20x 6.00" in lines
 
 
 def test_resident_memory_is_14_bytes_against_20_with_no_large_temporary(device, tmp_path, capsys):

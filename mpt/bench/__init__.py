@@ -1,1 +1,1 @@
-"""`mpt bench`: mpt beside the stock recipe, measured in turn in one run. Private, apart from the command."""
+"""`mpt bench`: mpt beside its peers, measured in turn in one run. Private, apart from the command."""

@@ -18,31 +18,42 @@ _MASTER_TOLERANCE = 2e-4 * LEARNING_RATE
 # Adam's update hardly depends on the size of the gradients, so only the moments show a missing clip or
 # unscale, as a factor of 2 or more. The margin is for torch's norm, which drifts on long tensors.
 _MOMENT_TOLERANCE = 0.1
+# A weight kept in bf16 may be rounded either way on each step, by up to a quarter of the learning rate.
+_INEXACT_TOLERANCE = _STEPS * LEARNING_RATE / 4
 
 
 def check(recipes: Sequence[Recipe], gradients: cases.Gradients) -> None:
     """Steps fresh recipes on the same gradients, and raises `CheckFailed` unless they end up alike."""
     for recipe in recipes:
-        trial = cases.trial("step", recipe, gradients)
-        for _ in range(_STEPS):
-            trial.prepare()
-            trial.run()
-    first, *others = recipes
-    problem = gradients.problem
+        advance(recipe, gradients)
+    for other in recipes[1:]:
+        compare(recipes[0], other)
+
+
+def advance(recipe: Recipe, gradients: cases.Gradients) -> None:
+    """Takes a fresh recipe to where it can be compared."""
+    trial = cases.trial("step", recipe, gradients)
+    for _ in range(_STEPS):
+        trial.prepare()
+        trial.run()
+
+
+def compare(first: Recipe, other: Recipe) -> None:
+    problem = first.problem
     ulp = torch.finfo(problem.dtype)
-    for other in others:
-        for i in range(len(problem.workload.shapes)):
-            weight_tolerance = _MASTER_TOLERANCE + ulp.eps * ulp.smallest_normal
-            comparisons: list[tuple[str, Tensor, Tensor, float, float]] = [
-                ("master", first.master(i), other.master(i), 0.0, _MASTER_TOLERANCE),
-                ("weight", first.weights[i].detach(), other.weights[i].detach(), ulp.eps, weight_tolerance),
-                ("first moment", first.first_moment(i), other.first_moment(i), _MOMENT_TOLERANCE, 0.0),
-            ]
-            for what, ours, theirs, rtol, atol in comparisons:
-                if not torch.allclose(ours.float(), theirs.float(), rtol=rtol, atol=atol):
-                    raise CheckFailed(
-                        f"{first.name} and {other.name} disagree on {problem.workload.name} in "
-                        f"{problem.dtype_name}: after {_STEPS} steps the {what} of tensor {i} differs by "
-                        f"{(ours.float() - theirs.float()).abs().max():.3g}, so their times cannot be "
-                        "compared. Please report this with the output of `mpt info`."
-                    )
+    master_tolerance = _MASTER_TOLERANCE if other.exact else _INEXACT_TOLERANCE
+    weight_tolerance = master_tolerance + ulp.eps * ulp.smallest_normal
+    for i in range(len(problem.workload.shapes)):
+        comparisons: list[tuple[str, Tensor, Tensor, float, float]] = [
+            ("master", first.master(i), other.master(i), 0.0, master_tolerance),
+            ("weight", first.weights[i].detach(), other.weights[i].detach(), ulp.eps, weight_tolerance),
+            ("first moment", first.first_moment(i), other.first_moment(i), _MOMENT_TOLERANCE, 0.0),
+        ]
+        for what, ours, theirs, rtol, atol in comparisons:
+            if not torch.allclose(ours.float(), theirs.float(), rtol=rtol, atol=atol):
+                raise CheckFailed(
+                    f"{first.name} and {other.name} disagree on {problem.workload.name} in "
+                    f"{problem.dtype_name}: after {_STEPS} steps the {what} of tensor {i} differs by "
+                    f"{(ours.float() - theirs.float()).abs().max():.3g}, so their times cannot be "
+                    "compared. Please report this with the output of `mpt info`."
+                )

@@ -75,13 +75,15 @@ TIMED_CASES = {
     "after-backward": Gradients.from_backward,
     "moving-grads": Gradients.at_new_addresses,
 }
+SWEEP = "sweep"  # the case "step", on workloads of its own
 
 
 def trial(case: str, recipe: Recipe, gradients: Gradients) -> Trial:
-    """One recipe's step in one of `TIMED_CASES`."""
+    """One recipe's step in one of `TIMED_CASES`, or in the sweep."""
+    arrive = TIMED_CASES["step" if case == SWEEP else case]
 
     def prepare() -> None:
         recipe.begin_iteration()
-        TIMED_CASES[case](gradients, recipe)
+        arrive(gradients, recipe)
 
     return Trial(prepare, recipe.step)

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 from mpt import info
-from mpt.bench import memory, report, speed, startup, toolkit, workloads
-from mpt.bench.cases import TIMED_CASES
+from mpt.bench import capacity, memory, planning, plot, recipes, report, speed, startup, workloads
+from mpt.bench.cases import SWEEP
 from mpt.bench.errors import UsageError
-from mpt.bench.results import Result, write_json
+from mpt.bench.planning import Plan
+from mpt.bench.results import LeftOut, Result, write_json
 from mpt.bench.workloads import Problem
 from mpt.kernels import backends
 
 CASES = {
-    "step": "the step alone (the default)",
+    "step": "the whole step",
+    "kernels": "measure, decide and update, each alone, beside the step",
+    SWEEP: "the step at sizes from 16 thousand parameters up, whatever the --workload",
     "after-backward": "the step directly after a backward pass, beside the step alone",
     "moving-grads": "the step with every gradient at a new address, beside the step alone",
     "functions": "the gradient functions, each beside torch's or timm's where there is one",
@@ -31,17 +35,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.description = (
         "Measures AdamW with gradient clipping: mpt beside the stock recipe (copy up,\n"
-        "clip_grad_norm_, fused AdamW, copy down). They are timed in turn, after a check\n"
-        "that their results agree."
+        "clip_grad_norm_, fused AdamW, copy down) and other peers. They are timed in turn,\n"
+        "after a check that their results agree."
     )
     parser.epilog = "\n".join(["cases:", *(f"  {name:<16}{text}" for name, text in CASES.items())])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help="what to measure; see below")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="what to measure; see below (default: step kernels)")
     parser.add_argument(
         "--workload",
         nargs="+",
         default=["gpt2-small"],
         metavar="NAME",
-        help=f"{', '.join(workloads.MODELS)}, or TENSORSxELEMENTS as in 2000x64 (default: gpt2-small)",
+        help=f"{', '.join(workloads.MODELS)}, TENSORSxELEMENTS as in 2000x64, or a safetensors file or a directory "
+        "of them (default: gpt2-small)",
     )
     parser.add_argument(
         "--dtype",
@@ -50,58 +55,97 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(workloads.DTYPES),
         help="of weights and gradients; fp16 runs with a loss scaler (default: bf16)",
     )
+    parser.add_argument(
+        "--recipe",
+        nargs="+",
+        choices=[*planning.known(), planning.ALL],
+        metavar="NAME",
+        help=f"what to time beside mpt: {', '.join(planning.known())}, or all (default: all but compile)",
+    )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     parser.add_argument("--repeats", type=int, default=21, metavar="N", help="samples of each step (default: 21)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the environment and all samples")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw step and sweep, as .png, .svg or .pdf")
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Checks every argument, then measures and prints one problem after another."""
-    case_names = arguments.cases or ["step"]
+    case_names = arguments.cases or ["step", "kernels"]
     for case in case_names:
         if case not in CASES:
             raise UsageError(f"unknown case {case!r}; choose from {', '.join(CASES)}")
     if arguments.repeats < 1:
         raise UsageError(f"--repeats must be at least 1, got {arguments.repeats}")
     device = _device(arguments.device)
-    problems = [
-        Problem(workloads.find(workload), dtype, device)
-        for workload in dict.fromkeys(arguments.workload)
-        for dtype in dict.fromkeys(arguments.dtype)
-    ]
     if arguments.json:
         check_writable(arguments.json)
+    if arguments.plot:
+        check_writable(arguments.plot, "--plot")
+        plot.check(arguments.plot)
+        if not speed.step_cases(case_names):
+            raise UsageError("--plot draws the cases step and sweep; add one of them")
+    sections, left_out = _plan(arguments, case_names, device)
 
     environment = info.environment() | {"device": info.describe_device(device)}
-    print(report.heading(environment), flush=True)
+    heading = report.heading(environment)
+    print(heading, flush=True)
     results: list[Result] = []
-    for problem in problems:
-        measured = _measure(problem, case_names, arguments.repeats)
-        print(f"\n{report.tables(measured)}", flush=True)
+    for plans in sections:
+        measured = [result for plan in plans for result in _measure(plan, arguments.repeats)]
+        print(f"\n{report.sweep(measured) if SWEEP in plans[0].cases else report.tables(measured)}", flush=True)
         results += measured
-    if "functions" in case_names:
-        for peer, reason in toolkit.missing_peers().items():
-            print(f"\n{peer} was left out: {reason}.")
-    if any(case in TIMED_CASES or case == "functions" for case in case_names):
+        left_out += [entry for plan in plans for entry in _left_out(plan.problem, plan.left_out)]
+    if notes := report.notes(results, left_out):
+        print(f"\n{notes}")
+    if any(result.metric == "seconds" for result in results):
         print(f"\n{report.LEGEND}")
-    if arguments.json:
+    _write(arguments.json, lambda path: write_json(path, environment, results, left_out))
+    _write(arguments.plot, lambda path: plot.write(path, heading, results))
+
+
+def _plan(
+    arguments: argparse.Namespace, case_names: Sequence[str], device: torch.device
+) -> tuple[list[list[Plan]], list[LeftOut]]:
+    """The plans that are printed together, and the sizes at which a sweep runs out of memory."""
+    room, dtypes = capacity.available(device), dict.fromkeys(arguments.dtype)
+    sections: list[list[Plan]] = []
+    left_out = []
+    models = [workloads.find(name) for name in dict.fromkeys(arguments.workload)]
+    if others := [case for case in case_names if case != SWEEP]:
+        problems = [Problem(model, dtype, device) for model in models for dtype in dtypes]
+        sections += [[planning.plan(problem, others, arguments.recipe, room)] for problem in problems]
+    for dtype in dtypes if SWEEP in case_names else ():
+        sections.append([])
+        for workload in workloads.sweep(device):
+            problem = Problem(workload, dtype, device)
+            try:
+                sections[-1].append(planning.plan(problem, [SWEEP], arguments.recipe, room))
+            except planning.DoesNotFit:
+                if not sections[-1]:
+                    raise
+                left_out += _left_out(problem, {"mpt": "that size of the sweep does not fit in the memory"})
+    return sections, left_out
+
+
+def _left_out(problem: Problem, reasons: dict[str, str]) -> list[LeftOut]:
+    return [LeftOut(name, problem.workload.name, problem.dtype_name, reason) for name, reason in reasons.items()]
+
+
+def _write(path: Path | None, write: Callable[[Path], None]) -> None:
+    if path:
         try:
-            write_json(arguments.json, environment, results)
+            write(path)
         except OSError as error:
-            raise UsageError(f"cannot write {arguments.json}: {error.strerror}") from error
+            raise UsageError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _measure(problem: Problem, case_names: Sequence[str], repeats: int) -> list[Result]:
-    results = []
+def _measure(plan: Plan, repeats: int) -> list[Result]:
+    problem = plan.problem
+    gc.collect()  # Optimizers are in reference cycles, and the last problem's memory is needed.
     try:
-        if any(case in TIMED_CASES for case in case_names):
-            # The step alone is what the other timed cases are read against.
-            timed = [case for case in TIMED_CASES if case == "step" or case in case_names]
-            results += speed.measure(problem, timed, repeats)
-        if "functions" in case_names:
-            results += toolkit.measure(problem, repeats)
-        if "memory" in case_names:
-            results += memory.measure(problem)
+        results = speed.measure(plan, repeats)
+        if "memory" in plan.cases:
+            results += memory.measure(problem, [r.name for r in plan.groups[0] if r.name in recipes.RECIPES])
     except RuntimeError as error:
         # The CPU allocator raises a plain RuntimeError.
         if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
@@ -109,7 +153,7 @@ def _measure(problem: Problem, case_names: Sequence[str], repeats: int) -> list[
         raise UsageError(
             f"{problem.workload.name} does not fit on {problem.device}; choose a smaller --workload"
         ) from error
-    if "startup" in case_names:
+    if "startup" in plan.cases:
         results += startup.measure(problem)
     return results
 
@@ -126,11 +170,11 @@ def _device(name: str | None) -> torch.device:
     return device
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, flag: str = "--json") -> None:
     """Fails now rather than after the run, and leaves an existing file as it is."""
     if path.is_dir():
-        raise UsageError(f"--json {path} is a directory; name a file")
+        raise UsageError(f"{flag} {path} is a directory; name a file")
     if not path.parent.is_dir():
-        raise UsageError(f"--json {path}: the directory {path.parent} does not exist; create it first")
+        raise UsageError(f"{flag} {path}: the directory {path.parent} does not exist; create it first")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise UsageError(f"--json {path} cannot be written; choose another place")
+        raise UsageError(f"{flag} {path} cannot be written; choose another place")

@@ -8,16 +8,19 @@ from __future__ import annotations
 import gc
 import os
 import tracemalloc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any
 
 import torch
 
 from mpt.bench import cases, recipes, workloads
 from mpt.bench.results import Result
 from mpt.bench.workloads import Problem
+
+ALLOCATION = "[memory]"  # the profiler's name for such an event
 
 
 @dataclass
@@ -28,9 +31,9 @@ class Usage:
     peak: int = 0
 
 
-def measure(problem: Problem) -> list[Result]:
+def measure(problem: Problem, names: Sequence[str]) -> list[Result]:
     gradients = cases.Gradients(problem)
-    return [result for name in recipes.RECIPES for result in _measure_recipe(name, gradients)]
+    return [result for name in names for result in _measure_recipe(name, gradients)]
 
 
 def _measure_recipe(name: str, gradients: cases.Gradients) -> list[Result]:
@@ -70,10 +73,9 @@ def track(device: torch.device) -> Iterator[Usage]:
         usage.peak = torch.cuda.memory_stats(device)["requested_bytes.all.peak"] - before
         return
 
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler logs each start and stop to stderr.
     # The profiler sees torch's allocator; tracemalloc sees Python's, NumPy's and Numba's. The sum of their
     # two peaks is an upper bound.
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    with profiled(device) as events:
         tracemalloc.start()
         try:
             yield usage
@@ -81,9 +83,24 @@ def track(device: torch.device) -> Iterator[Usage]:
             python_kept, python_peak = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
+    allocated = levels(events, device)
+    usage.kept = allocated[-1] + python_kept
+    usage.peak = max(allocated) + python_peak
+
+
+@contextmanager
+def profiled(device: torch.device) -> Iterator[list[Any]]:
+    """The profiler's events in the order of their start. The list is filled in when the block ends."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler logs each start and stop to stderr.
+    events: list[Any] = []
+    gpu = "cuda" if device.type == "cuda" else None
+    with torch.autograd.profiler.profile(profile_memory=True, use_device=gpu, use_kineto=bool(gpu)) as profile:
+        yield events
     assert profile.kineto_results is not None
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    levels = list(accumulate((event.nbytes() for event in events), initial=0))
-    usage.kept = levels[-1] + python_kept
-    usage.peak = max(levels) + python_peak
+    events += sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+
+
+def levels(events: Sequence[Any], device: torch.device) -> list[int]:
+    """The bytes that torch has allocated on `device` since the start, from 0 and after each change."""
+    changes = (e.nbytes() for e in events if e.name() == ALLOCATION and e.device_type().name == device.type.upper())
+    return list(accumulate(changes, initial=0))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +13,7 @@ import mpt
 from mpt.bench.workloads import MAX_GRAD_NORM, Problem
 
 LEARNING_RATE = 1e-3
-_ADAMW: dict[str, Any] = {"lr": LEARNING_RATE, "weight_decay": 0.1}
+ADAMW: dict[str, Any] = {"lr": LEARNING_RATE, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.1}
 # The benchmark's gradients are scaled once, so the scale must never grow.
 _NEVER = 2**30
 
@@ -21,14 +22,38 @@ class Recipe(ABC):
     """One way to take the step, on weights of its own."""
 
     name: ClassVar[str]
-    # What the step reads and writes for each parameter, by dtype.
+    # What the step reads and writes for each parameter, in each dtype that it can run in.
     bytes_moved: ClassVar[dict[str, int]]
+    less_work: ClassVar[dict[str, str]] = {}  # what it saves itself, by dtype
+    exact: ClassVar[bool] = True  # else it agrees with mpt only to bf16's rounding
+    temporary_bytes: ClassVar[int] = 0  # at most, for each parameter
+    package: ClassVar[str | None] = None
+    needs_gpu: ClassVar[bool] = False
+    on_request: ClassVar[str | None] = None  # why a run leaves it out unless it is asked for
     optimizer: torch.optim.Optimizer
 
     def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
         self.problem = problem
         self.weights = weights
         self.scaler: Any = None
+
+    @classmethod
+    def resident_bytes(cls, problem: Problem) -> int:
+        """At most, for each parameter, with weight and gradient."""
+        return 16
+
+    def tensors(self) -> Iterator[Tensor]:
+        """All that it keeps between steps. Some may share their memory."""
+        for tensor in (*self.weights, *self.state()):
+            yield tensor
+            if tensor.grad is not None:
+                yield tensor.grad
+
+    def state(self) -> list[Tensor]:
+        values = [value for own in self.optimizer.state.values() for value in own.values()]
+        # A quantized moment is an object with tensors in it.
+        values += [part for value in values for part in getattr(value, "__dict__", {}).values()]
+        return [value for value in (*self.optimizer.param_groups[0]["params"], *values) if torch.is_tensor(value)]
 
     def begin_iteration(self) -> None:
         """Scales a loss, as a training loop does before its backward pass."""
@@ -53,11 +78,12 @@ class Mpt(Recipe):
 
     name = "mpt"
     bytes_moved: ClassVar = {"bf16": 28, "fp16": 32, "fp32": 32}
+    options: ClassVar[dict[str, Any]] = {}
     optimizer: mpt.AdamW
 
     def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
         super().__init__(problem, weights)
-        self.optimizer = mpt.AdamW(weights, max_grad_norm=MAX_GRAD_NORM, **_ADAMW)
+        self.optimizer = mpt.AdamW(weights, max_grad_norm=MAX_GRAD_NORM, **ADAMW, **self.options)
         if problem.loss_scale:
             self.scaler = mpt.LossScaler(init_scale=problem.loss_scale, growth_interval=_NEVER)
 
@@ -94,11 +120,18 @@ class Stock(Recipe):
             self.master_grads = [torch.zeros_like(master) for master in self.masters]
             for master, grad in zip(self.masters, self.master_grads, strict=True):
                 master.grad = grad
-        self.optimizer = torch.optim.AdamW(self.masters, fused=True, **_ADAMW)
+        self.optimizer = self.make_optimizer()
         if problem.loss_scale:
             self.scaler = torch.amp.GradScaler(
                 problem.device.type, init_scale=problem.loss_scale, growth_interval=_NEVER
             )
+
+    @classmethod
+    def resident_bytes(cls, problem: Problem) -> int:
+        return 16 if problem.dtype == torch.float32 else 20
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.masters, fused=True, **ADAMW)
 
     @torch.no_grad()
     def step(self) -> None:
@@ -123,7 +156,17 @@ class Stock(Recipe):
         return self.optimizer.state[self.masters[index]]["exp_avg"]
 
 
-RECIPES: dict[str, type[Recipe]] = {Mpt.name: Mpt, Stock.name: Stock}
+def configured(suffix: str, bytes_moved: dict[str, int], *, exact: bool = False, **options: Any) -> type[Recipe]:
+    """The recipe `mpt-SUFFIX`: `mpt.AdamW` with further options, in the dtypes that `bytes_moved` has."""
+    less_work = {} if exact else dict.fromkeys(bytes_moved, ", ".join(f"{k}={v!r}" for k, v in options.items()))
+    members = {"bytes_moved": bytes_moved, "exact": exact, "less_work": less_work, "options": options}
+    return type(f"Mpt-{suffix}", (Mpt,), {"name": f"mpt-{suffix}", **members})
+
+
+# These always share their rounds, and must agree. Another configuration of mpt is one more entry, such as
+# `configured("fp32-master", {"bf16": 32}, exact=True, master="fp32")`.
+_MEMBERS: list[type[Recipe]] = [Mpt, Stock]
+RECIPES = {recipe.name: recipe for recipe in _MEMBERS}
 
 
 def build(name: str, problem: Problem) -> Recipe:

@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mpt.bench.cases import TIMED_CASES
-from mpt.bench.results import Result
-from mpt.bench.speed import BANDWIDTH
+from mpt.bench.cases import SWEEP, TIMED_CASES
+from mpt.bench.phases import KERNELS
+from mpt.bench.results import BANDWIDTH, LeftOut, Result, against_mpt
 from mpt.bench.toolkit import FUNCTIONS
 
 _NOTHING = "-"
+_COLUMNS = ["recipe", "median ms", "spread", "MB moved", "GB/s", "share", "launches", "peak MiB", "vs mpt"]
 LEGEND = """\
 spread    the interquartile range, as a share of the median
-speed-up  the stock recipe's median in the same case, over this one
-vs mpt    this median, over mpt's for the same function
-vs step   this median, over that of the same recipe in the case "step"
-vs floor  this median, over the time that its bytes take at the bandwidth of the multiply (on a GPU, the copy)"""
+share     GB/s over that of the row "bandwidth"; on a CPU there is none for a model that may stay in cache
+launches  on a GPU, kernels and copies; on a CPU, calls of mpt's kernels and of torch's operators
+peak MiB  weights, gradients, state and the call's temporaries
+vs mpt    this median, over mpt's in the same case
+vs step   this median, over that of the same recipe's step alone"""
 
 
 def heading(environment: dict[str, Any]) -> str:
@@ -35,50 +37,60 @@ def tables(results: Sequence[Result]) -> str:
     return "\n\n".join(filter(None, [title, _speed(results), _functions(results), _memory(results), _startup(results)]))
 
 
+def sweep(results: Sequence[Result]) -> str:
+    """A title and one table, for the sweep of one dtype."""
+    rows = [[f"{r.parameters:,}", *_columns(r, results)] for r in results if r.case == SWEEP]
+    title = f"sweep, {results[0].dtype}: the step on {results[0].tensors} tensors of equal size"
+    return f"{title}\n\n{_table(['parameters', *_COLUMNS], rows)}"
+
+
+def notes(results: Sequence[Result], left_out: Sequence[LeftOut]) -> str:
+    """Who does less work, who was timed apart, and who is missing and why."""
+    lines = [f"* {r.recipe} does less work in {r.dtype}: {r.less_work}." for r in results if r.less_work]
+    lines += [
+        f"{r.recipe} was timed on {r.workload} in further rounds beside mpt, for want of memory."
+        for r in results
+        if r.beside_mpt
+    ]
+    ran = {result.recipe for result in results}
+    for entry in left_out:
+        where = f" of {entry.workload} in {entry.dtype}" if entry.recipe in ran else ""
+        lines.append(f"{entry.recipe} was left out{where}: {entry.reason.rstrip('.')}.")
+    return "\n".join(dict.fromkeys(lines))
+
+
 def _speed(results: Sequence[Result]) -> str:
-    timed = {(r.case, r.recipe): r for r in results if r.case in TIMED_CASES}
-    multiply = next((r for r in results if r.case == BANDWIDTH), None)
-    rows = []
-    for (case, recipe), result in timed.items():
-        rows.append(
-            [
-                *_time_columns(result),
-                f"{result.median / result.tensors * 1e6:,.2f}",
-                f"{timed[case, 'stock'].median / result.median:.2f}x",
-                f"{result.median / timed['step', recipe].median:.2f}x",
-                f"{_rate(multiply) / _rate(result):.2f}x" if multiply else _NOTHING,
-            ]
-        )
-    if multiply and rows:
-        rows.append([*_time_columns(multiply), *[_NOTHING] * 4])
-    header = ["case", "recipe", "median ms", "spread", "GB/s", "us/tensor", "speed-up", "vs step", "vs floor"]
-    return _table(header, rows)
+    timed = [r for case in (*TIMED_CASES, *KERNELS) for r in results if r.case == case]
+    steps = {r.recipe: r.median for r in timed if r.case == "step"}
+    rows = [
+        [r.case, *_columns(r, results), f"{r.median / steps[r.recipe]:.2f}x", f"{r.median / r.tensors * 1e6:,.2f}"]
+        for r in timed
+    ]
+    if rows:
+        rows += [[r.case, *_columns(r, results), _NOTHING, _NOTHING] for r in results if r.case == BANDWIDTH]
+    return _table(["case", *_COLUMNS, "vs step", "us/tensor"], rows)
 
 
 def _functions(results: Sequence[Result]) -> str:
-    timed = {(r.case, r.recipe): r for r in results if r.case in FUNCTIONS}
-    multiply = next((r for r in reversed(results) if r.case == BANDWIDTH), None)
-    rows = [
-        [
-            *_time_columns(result),
-            f"{result.median / timed[case, 'mpt'].median:.2f}x",
-            f"{_rate(multiply) / _rate(result):.2f}x" if multiply and result.bytes_moved else _NOTHING,
-        ]
-        for (case, _), result in timed.items()
+    timed = [r for r in results if r.case in FUNCTIONS]
+    if timed:
+        timed += [r for r in results if r.case == BANDWIDTH]
+    return _table(["function", *_COLUMNS], [[r.case, *_columns(r, results)] for r in timed])
+
+
+def _columns(result: Result, results: Sequence[Result]) -> list[str]:
+    floor = next((r for r in results if r.case == BANDWIDTH and r.workload == result.workload), None)
+    return [
+        result.recipe + " *" * bool(result.less_work),
+        f"{result.median * 1e3:.3f}",
+        _NOTHING if result.spread is None else f"{result.spread:.1%}",
+        f"{result.bytes_moved / 1e6:,.1f}" if result.bytes_moved else _NOTHING,
+        f"{result.rate / 1e9:.1f}" if result.bytes_moved else _NOTHING,
+        f"{result.rate / floor.rate:.0%}" if floor and result.bytes_moved else _NOTHING,
+        _NOTHING if result.launches is None else f"{result.launches:,}",
+        _NOTHING if result.peak_bytes is None else f"{result.peak_bytes / 2**20:,.1f}",
+        _NOTHING if result is floor else f"{against_mpt(result, results):.2f}x",
     ]
-    if multiply and rows:
-        rows.append([*_time_columns(multiply), *[_NOTHING] * 2])
-    return _table(["function", "recipe", "median ms", "spread", "GB/s", "vs mpt", "vs floor"], rows)
-
-
-def _time_columns(result: Result) -> list[str]:
-    spread = _NOTHING if result.spread is None else f"{result.spread:.1%}"
-    rate = f"{_rate(result) / 1e9:.1f}" if result.bytes_moved else _NOTHING
-    return [result.case, result.recipe, f"{result.median * 1e3:.3f}", spread, rate]
-
-
-def _rate(result: Result) -> float:
-    return (result.bytes_moved or 0) / result.median
 
 
 def _memory(results: Sequence[Result]) -> str:

@@ -18,6 +18,16 @@ BANDWIDTH = "bandwidth"
 
 
 @dataclass(frozen=True)
+class LeftOut:
+    """A recipe that did not run on a problem."""
+
+    recipe: str
+    workload: str
+    dtype: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Result:
     """The samples of one metric. The first five fields identify it within a run."""
 
@@ -30,6 +40,10 @@ class Result:
     parameters: int
     samples: list[float]
     bytes_moved: int | None = None
+    launches: int | None = None
+    peak_bytes: int | None = None
+    less_work: str | None = None
+    beside_mpt: list[float] | None = None  # for a peer timed in rounds of its own: mpt's samples in those
 
     @classmethod
     def of(
@@ -55,12 +69,24 @@ class Result:
         return statistics.median(self.samples)
 
     @property
+    def rate(self) -> float:
+        """Bytes a second."""
+        return (self.bytes_moved or 0) / self.median
+
+    @property
     def spread(self) -> float | None:
         """The interquartile range as a share of the median; `None` for a single sample."""
         if len(self.samples) < 2:
             return None
         low, _, high = statistics.quantiles(self.samples, n=4, method="inclusive")
-        return (high - low) / self.median
+        return (high - low) / self.median if self.median else None
+
+
+def against_mpt(result: Result, results: Sequence[Result]) -> float:
+    """Its median over mpt's in the same case and the same rounds."""
+    key = result.case, result.workload, result.dtype, "mpt"
+    ours = result.beside_mpt or next(r.samples for r in results if (r.case, r.workload, r.dtype, r.recipe) == key)
+    return result.median / statistics.median(ours)
 
 
 def reference(result: Result, results: Sequence[Result]) -> tuple[str, str] | None:
@@ -73,14 +99,19 @@ def reference(result: Result, results: Sequence[Result]) -> tuple[str, str] | No
     return (candidates[0].case, candidates[0].recipe) if candidates else None
 
 
-def write_json(path: Path, environment: dict[str, Any], results: Sequence[Result]) -> None:
+def write_json(
+    path: Path, environment: dict[str, Any], results: Sequence[Result], left_out: Sequence[LeftOut] = ()
+) -> None:
     document = {
         "format": FORMAT,
         "version": VERSION,
         "environment": environment,
         "results": [
-            asdict(result) | {"median": result.median, "reference": reference(result, results), "gated": result.gated}
+            asdict(result)
+            | {"median": result.median, "spread": result.spread}
+            | {"reference": reference(result, results), "gated": result.gated}
             for result in results
         ],
+        "left_out": [asdict(entry) for entry in left_out],
     }
     path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")

@@ -1,62 +1,117 @@
-"""Times the step of every recipe, with the memory's bandwidth measured between them."""
+"""Times all the rows of one problem in turn, with the memory's bandwidth measured between them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
+from tqdm import tqdm
 
-from mpt.bench import agreement, cases, recipes, timing
-from mpt.bench.results import Result
-from mpt.bench.workloads import Problem
-from mpt.engine import buffers
+from mpt.bench import agreement, bandwidth, cases, footprint, phases, timing, toolkit
+from mpt.bench.planning import Plan
+from mpt.bench.recipes import RECIPES, Mpt, Recipe
+from mpt.bench.results import BANDWIDTH, Result
 
-BANDWIDTH = "bandwidth"
-# Many times the last-level cache of a CPU, or the L2 of a GPU.
-BANDWIDTH_BUFFER_BYTES = 2**30
-# A smaller model may stay in cache, where the memory's bandwidth is no floor for it.
-BANDWIDTH_MIN_PARAMETERS = 2**24
+Key = tuple[str, str]  # case and recipe
 
 
-def measure(problem: Problem, case_names: Sequence[str], repeats: int) -> list[Result]:
-    """Checks that the recipes agree, then times each in each case, all in turn."""
-    gradients = cases.Gradients(problem)
-    contenders = [recipes.build(name, problem) for name in recipes.RECIPES]
-    agreement.check(contenders, gradients)
+class Row(NamedTuple):
+    trial: timing.Trial
+    bytes_moved: int | None
+    held: Callable[[], Iterable[Tensor]] | None = None  # the tensors that count towards its peak memory
+    less_work: str | None = None
 
-    trials, bytes_moved = references(problem)
-    for case in case_names:
-        for recipe in contenders:
-            trials[case, recipe.name] = cases.trial(case, recipe, gradients)
-            bytes_moved[case, recipe.name] = recipe.bytes_moved[problem.dtype_name] * problem.workload.parameters
 
+def measure(plan: Plan, repeats: int) -> list[Result]:
+    """Checks and times one group after another. A peer that fails is added to `plan.left_out`."""
+    results = _measure_group(plan, 0, repeats)
+    for index in range(1, len(plan.groups) if step_cases(plan.cases) else 0):
+        gc.collect()  # The last group's memory is needed.
+        if plan.problem.device.type == "cuda":
+            torch.cuda.empty_cache()
+        later = _measure_group(plan, index, repeats)
+        ours = {result.case: result.samples for result in later if result.gated}
+        results += [replace(result, beside_mpt=ours[result.case]) for result in later if not result.gated]
+    return results
+
+
+def step_cases(case_names: Sequence[str]) -> list[str]:
+    """The cases in which the whole step is timed. The step alone is what the others are read against."""
+    if cases.SWEEP in case_names:
+        return [cases.SWEEP]
+    if not any(case in cases.TIMED_CASES or case == "kernels" for case in case_names):
+        return []
+    return [case for case in cases.TIMED_CASES if case == "step" or case in case_names]
+
+
+def _measure_group(plan: Plan, index: int, repeats: int) -> list[Result]:
+    problem, first = plan.problem, index == 0
     label = f"{problem.workload.name} {problem.dtype_name}"
-    return [
-        Result.of(problem, case, name, "seconds", samples, bytes_moved[case, name])
-        for (case, name), samples in timing.interleave(trials, problem.device, repeats, label).items()
-    ]
+    rows: dict[Key, Row] = {}
+    if timed := step_cases(plan.cases):
+        gradients = cases.Gradients(problem)
+        contenders = _contenders(tqdm(plan.groups[index], label, leave=False, disable=None), gradients, plan.left_out)
+        rows |= {(case, recipe.name): _step(case, recipe, gradients) for case in timed for recipe in contenders}
+        if first and "kernels" in plan.cases:
+            ours = [recipe for recipe in contenders if isinstance(recipe, Mpt)]
+            rows |= {(kernel, r.name): _kernel(kernel, r, gradients) for r in ours for kernel in phases.KERNELS}
+    if first and "functions" in plan.cases:
+        rows |= _functions(toolkit.Operands(problem), plan.function_peers - plan.left_out.keys())
+    if not rows:
+        return []
+    if first and bandwidth.applies(problem):
+        name, trial = bandwidth.trial(problem.device)
+        rows[BANDWIDTH, name] = Row(trial, 2 * bandwidth.BUFFER_BYTES)
+
+    samples = timing.interleave({key: row.trial for key, row in rows.items()}, problem.device, repeats, label)
+    results = []
+    for key, row in rows.items():  # Only now, because a profiler that has run may slow later launches.
+        launches, peak = footprint.measure(row.trial, row.held(), problem.device) if row.held else (None, None)
+        result = Result.of(problem, *key, "seconds", samples[key], row.bytes_moved)
+        results.append(replace(result, launches=launches, peak_bytes=peak, less_work=row.less_work))
+    return results
 
 
-def references(problem: Problem) -> tuple[dict[tuple[str, str], timing.Trial], dict[tuple[str, str], int]]:
-    """The trial that measures the bandwidth, and its bytes; nothing for a model that may stay in cache."""
-    if problem.workload.parameters < BANDWIDTH_MIN_PARAMETERS:
-        return {}, {}
-    name, stream = _bandwidth_reference(problem.device)
-    return {(BANDWIDTH, name): timing.Trial(lambda: None, stream)}, {(BANDWIDTH, name): 2 * BANDWIDTH_BUFFER_BYTES}
+def _contenders(kinds: Iterable[type[Recipe]], gradients: cases.Gradients, left_out: dict[str, str]) -> list[Recipe]:
+    """Those that run and agree with the first. Only mpt and the stock recipe must."""
+    contenders: list[Recipe] = []
+    for kind in kinds:
+        try:
+            contenders.append(_checked(kind, gradients, contenders[:1]))
+        except Exception as error:  # Other people's imports, builds and kernels fail in any way.
+            if kind.name in RECIPES:
+                raise
+            cause = str(error).strip().partition("\n")[0]
+            left_out[kind.name] = f"it failed with {type(error).__name__}: {cause}"
+    return contenders
 
 
-def _bandwidth_reference(device: torch.device) -> tuple[str, Callable[[], object]]:
-    """The name of an operation that reads and writes one buffer's worth, and the operation."""
-    buffer = _bandwidth_buffer(device)
-    if device.type == "cuda":
-        target = torch.empty_like(buffer)
-        return "copy", lambda: target.copy_(buffer)
-    # A CPU may read the lines that a copy overwrites, which would move bytes that are not counted.
-    return "multiply", lambda: buffer.mul_(-1.0)
+def _checked(kind: type[Recipe], gradients: cases.Gradients, against: list[Recipe]) -> Recipe:
+    recipe = kind(gradients.problem, gradients.problem.weights())
+    agreement.advance(recipe, gradients)
+    for ours in against:
+        agreement.compare(ours, recipe)
+    return recipe
 
 
-def _bandwidth_buffer(device: torch.device) -> torch.Tensor:
-    """Allocated as mpt's own state is, on huge pages if possible, or the floor would flatter mpt."""
-    layout = (torch.Size([BANDWIDTH_BUFFER_BYTES // 4]), (1,))
-    flat, _ = buffers.allocate([layout], torch.float32, device)
-    return flat.fill_(1.0)
+def _step(case: str, recipe: Recipe, gradients: cases.Gradients) -> Row:
+    problem = recipe.problem
+    moved = recipe.bytes_moved[problem.dtype_name] * problem.workload.parameters
+    return Row(cases.trial(case, recipe, gradients), moved, recipe.tensors, recipe.less_work.get(problem.dtype_name))
+
+
+def _kernel(kernel: str, recipe: Recipe, gradients: cases.Gradients) -> Row:
+    return Row(phases.trial(kernel, recipe, gradients), phases.bytes_moved(kernel, recipe), recipe.tensors)
+
+
+def _functions(operands: toolkit.Operands, peers: set[str]) -> dict[Key, Row]:
+    rows = {}
+    for name, function in toolkit.FUNCTIONS.items():
+        moved = function.passes * operands.problem.dtype.itemsize * operands.problem.workload.parameters
+        for recipe, trial in toolkit.trials(name, operands, peers).items():
+            rows[name, recipe] = Row(trial, moved, lambda: [*operands.params, *operands.grads])
+    return rows

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import time
 from collections.abc import Callable, Mapping
@@ -16,6 +17,8 @@ Key = TypeVar("Key")
 _WARM_UP_ROUNDS = 2
 # About 20 ms of a GPU's clock: several times what the host needs to queue a step of some hundred tensors.
 _HEAD_START_CYCLES = 2**25
+# Several times any GPU's L2, and the size of the cache behind it on an MI300.
+_EVICTION_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,17 @@ class Trial:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+@functools.cache
+def _eviction_buffer(device: torch.device) -> torch.Tensor:
+    return torch.zeros(_EVICTION_BYTES // 4, device=device)
+
+
+def evict(device: torch.device) -> None:
+    """Empties a GPU's L2 by reading. Writing would leave dirty lines for the timed call to write back."""
+    if device.type == "cuda":
+        _eviction_buffer(device).sum()
 
 
 def seconds(run: Callable[[], object], device: torch.device, *, ahead: bool = False) -> float:
@@ -65,6 +79,7 @@ def interleave(trials: Mapping[Key, Trial], device: torch.device, repeats: int, 
             first = index % len(keys)
             for key in keys[first:] + keys[:first]:
                 trials[key].prepare()
+                evict(device)
                 elapsed = seconds(trials[key].run, device, ahead=True)
                 if index >= 0:
                     samples[key].append(elapsed)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -12,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 import mpt
-from mpt.bench import speed, timing
+from mpt.bench import timing
 from mpt.bench.errors import CheckFailed
-from mpt.bench.results import Result
 from mpt.bench.workloads import Problem
 
 # torch's norms drift on long tensors, and in 16 bits its factors have 8 bits. A missing clip is off by 2 or more.
@@ -102,11 +100,6 @@ FUNCTIONS = {
 }
 
 
-def missing_peers() -> dict[str, str]:
-    """The reason for each."""
-    return {} if importlib.util.find_spec("timm") else {"timm": "it is not installed"}
-
-
 def _outcome(call: Callable[[Operands], Any], operands: Operands) -> list[Tensor]:
     operands.reset()
     result = call(operands)
@@ -126,18 +119,8 @@ def _check(name: str, calls: dict[str, Callable[[Operands], Any]], operands: Ope
                 )
 
 
-def measure(problem: Problem, repeats: int) -> list[Result]:
-    """Checks that each function agrees with its peers, then times them all in turn."""
-    operands, missing = Operands(problem), missing_peers()
-    trials, bytes_moved = speed.references(problem)
-    for name, function in FUNCTIONS.items():
-        calls = {recipe: call for recipe, call in function.calls.items() if recipe not in missing}
-        _check(name, calls, operands)
-        for recipe, call in calls.items():
-            trials[name, recipe] = timing.Trial(operands.reset, partial(call, operands))
-        bytes_moved[name, "mpt"] = function.passes * problem.dtype.itemsize * problem.workload.parameters
-    label = f"{problem.workload.name} {problem.dtype_name}"
-    return [
-        Result.of(problem, *key, "seconds", samples, bytes_moved.get(key))
-        for key, samples in timing.interleave(trials, problem.device, repeats, label).items()
-    ]
+def trials(name: str, operands: Operands, peers: Collection[str]) -> dict[str, timing.Trial]:
+    """One function by mpt and by those of `peers` that have it, checked to agree."""
+    calls = {recipe: call for recipe, call in FUNCTIONS[name].calls.items() if recipe == "mpt" or recipe in peers}
+    _check(name, calls, operands)
+    return {recipe: timing.Trial(operands.reset, partial(call, operands)) for recipe, call in calls.items()}

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from mpt.bench import headers
 from mpt.bench.errors import UsageError
 
 Shape = tuple[int, ...]
@@ -20,6 +23,8 @@ MAX_GRAD_NORM = 1.0
 GRAD_NORM = 4.0
 # Keeps fp16 gradients normal and finite for any number of parameters from 1 to 10^15.
 FP16_LOSS_SCALE = 1024.0
+# Beyond any model, and the list of shapes alone would soon fill the memory.
+_MAX_TENSORS = 10**7
 
 
 @dataclass(frozen=True)
@@ -56,23 +61,53 @@ def _resnet50() -> Workload:
     return Workload("resnet50", (*shapes, (1000, inputs), (1000,)))
 
 
+def _llama_linears(width: int, hidden: int, key_width: int) -> list[Shape]:
+    attention = [(width, width), (key_width, width), (key_width, width), (width, width)]
+    return [*attention, (hidden, width), (hidden, width), (width, hidden)]
+
+
+def _llama_stack() -> Workload:
+    """Four decoder layers of Llama 3.2 1B."""
+    return Workload("llama-stack", (*_llama_linears(2048, 8192, 512), (2048,), (2048,)) * 4)
+
+
+def _lora(rank: int = 16) -> Workload:
+    """Adapters on every linear layer of Llama 2 7B's 32 decoder layers."""
+    linears = _llama_linears(4096, 11008, 4096) * 32
+    return Workload("lora", tuple(shape for outputs, inputs in linears for shape in ((rank, inputs), (outputs, rank))))
+
+
 MODELS = {
     workload.name: workload
     for workload in [
         _gpt2("gpt2-small", layers=12, width=768),
         _gpt2("gpt2-medium", layers=24, width=1024),
         _resnet50(),
+        _llama_stack(),
+        _lora(),
     ]
 }
 
 
 def find(name: str) -> Workload:
-    """The model of that name, or for "2000x64", 2,000 tensors of 64 elements."""
+    """The model of that name; for "2000x64", 2,000 tensors of 64 elements; or the shapes in a safetensors file."""
     if name in MODELS:
         return MODELS[name]
-    if match := re.fullmatch(r"([1-9][0-9]*)x([1-9][0-9]*)", name):
+    if match := re.fullmatch(r"([1-9][0-9]{0,19})x([1-9][0-9]{0,19})", name):
+        if int(match[1]) > _MAX_TENSORS:
+            raise UsageError(f"{name} has more than {_MAX_TENSORS:,} tensors; choose a smaller --workload")
         return Workload(name, ((int(match[2]),),) * int(match[1]))
-    raise UsageError(f"unknown workload {name!r}; choose {', '.join(MODELS)}, or TENSORSxELEMENTS as in 2000x64")
+    if name.endswith(".safetensors") or os.path.exists(name):
+        return Workload(name, tuple(headers.read_shapes(Path(name))))
+    raise UsageError(
+        f"unknown workload {name!r}; choose {', '.join(MODELS)}, TENSORSxELEMENTS as in 2000x64, or a safetensors file"
+    )
+
+
+def sweep(device: torch.device) -> list[Workload]:
+    """Sizes a factor of 4 apart, from where the host's time is all to far beyond the caches."""
+    largest = 28 if device.type == "cuda" else 26
+    return [find(f"16x{2**power // 16}") for power in range(14, largest + 1, 2)]
 
 
 @dataclass(frozen=True)

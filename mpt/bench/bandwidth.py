@@ -1,0 +1,34 @@
+"""The operation that measures the memory's bandwidth, in the same rounds as the steps."""
+
+from __future__ import annotations
+
+import torch
+
+from mpt.bench.timing import Trial
+from mpt.bench.workloads import Problem
+from mpt.engine import buffers
+
+# Many times the last-level cache of a CPU, or the L2 of a GPU.
+BUFFER_BYTES = 2**30
+# On a CPU a smaller model may stay in cache, where the memory's bandwidth is no floor for it.
+MIN_PARAMETERS = 2**24
+
+
+def applies(problem: Problem) -> bool:
+    return problem.device.type == "cuda" or problem.workload.parameters >= MIN_PARAMETERS
+
+
+def bytes_held(problem: Problem) -> int:
+    return applies(problem) * BUFFER_BYTES * (2 if problem.device.type == "cuda" else 1)
+
+
+def trial(device: torch.device) -> tuple[str, Trial]:
+    """The name of an operation that reads and writes one buffer's worth, and the operation."""
+    # Allocated as mpt's own state is, on huge pages if possible, or the floor would flatter mpt.
+    buffer, _ = buffers.allocate([(torch.Size([BUFFER_BYTES // 4]), (1,))], torch.float32, device)
+    buffer.fill_(1.0)
+    if device.type == "cuda":
+        target = torch.empty_like(buffer)
+        return "copy", Trial(lambda: None, lambda: target.copy_(buffer))
+    # A CPU may read the lines that a copy overwrites, which would move bytes that are not counted.
+    return "multiply", Trial(lambda: None, lambda: buffer.mul_(-1.0))

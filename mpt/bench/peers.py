@@ -1,0 +1,108 @@
+"""The contenders beyond the stock recipe. Each is imported only when it is built."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from mpt.bench.compiled import Compiled
+from mpt.bench.recipes import ADAMW, Recipe, Stock
+from mpt.bench.workloads import MAX_GRAD_NORM, Problem
+
+
+class Foreach(Stock):
+    """The stock recipe with torch's default on a GPU: eight multi-tensor passes in place of the fused one."""
+
+    name = "foreach"
+    bytes_moved: ClassVar = {"bf16": 104, "fp16": 112, "fp32": 92}
+    temporary_bytes = 4
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.masters, foreach=True, **ADAMW)
+
+
+class Timm(Foreach):
+    """The stock recipe with timm's AdamW, which makes the same eight passes."""
+
+    name = package = "timm"
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        return import_module("timm.optim").AdamWLegacy(self.masters, foreach=True, **ADAMW)
+
+
+class Apex(Stock):
+    """The stock recipe with apex's `FusedAdam`."""
+
+    name = package = "apex"
+    needs_gpu = True
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        return import_module("apex.optimizers").FusedAdam(self.masters, adam_w_mode=True, **ADAMW)
+
+
+class DeepSpeed(Stock):
+    """The stock recipe with DeepSpeed's Adam for the device. It may build its extension on first use."""
+
+    name = package = "deepspeed"
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        adam = import_module("deepspeed.ops.adam")
+        if self.problem.device.type == "cpu":
+            return adam.DeepSpeedCPUAdam(self.masters, adamw_mode=True, **ADAMW)
+        return adam.FusedAdam(self.masters, adam_w_mode=True, **ADAMW)
+
+
+class Direct(Recipe):
+    """`clip_grad_norm_`, then an optimizer that steps the weights themselves.
+
+    There is no fp16: `GradScaler` refuses to unscale such gradients. The bytes are those of one fused pass.
+    """
+
+    exact = False
+
+    def step(self) -> None:
+        nn.utils.clip_grad_norm_(self.weights, MAX_GRAD_NORM, foreach=True)
+        self.optimizer.step()
+
+    def master(self, index: int) -> Tensor:
+        return self.weights[index].detach()
+
+    def first_moment(self, index: int) -> Any:
+        return self.optimizer.state[self.weights[index]]["exp_avg"]
+
+
+class Optimi(Direct):
+    name = package = "optimi"
+    bytes_moved: ClassVar = {"bf16": 24, "fp32": 40}
+    less_work: ClassVar = {"bf16": "bf16 moments, and Kahan summation in place of an fp32 master"}
+
+    def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
+        super().__init__(problem, weights)
+        self.optimizer = import_module("optimi").AdamW(weights, **ADAMW)
+
+    def first_moment(self, index: int) -> Tensor:
+        """optimi keeps it with the bias already corrected."""
+        steps = int(self.optimizer.param_groups[0]["step"])
+        return super().first_moment(index).float() * (1 - ADAMW["betas"][0] ** steps)
+
+
+class FlashOptim(Direct):
+    name = package = "flashoptim"
+    needs_gpu = True
+    bytes_moved: ClassVar = {"bf16": 18, "fp32": 28}
+    less_work: ClassVar = {"bf16": "8-bit moments and a 24-bit master", "fp32": "8-bit moments"}
+
+    def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
+        super().__init__(problem, weights)
+        bits = None if problem.dtype == torch.float32 else 24
+        self.optimizer = import_module("flashoptim").FlashAdamW(weights, master_weight_bits=bits, **ADAMW)
+
+    def first_moment(self, index: int) -> Tensor:
+        return super().first_moment(index).materialize()
+
+
+_MEMBERS: list[type[Recipe]] = [Foreach, Compiled, Timm, Apex, DeepSpeed, Optimi, FlashOptim]
+PEERS = {peer.name: peer for peer in _MEMBERS}

@@ -1,0 +1,77 @@
+"""Settles before any work which recipes run on a problem, which of them together, and why the others do not."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mpt.bench import capacity
+from mpt.bench.errors import UsageError
+from mpt.bench.peers import PEERS
+from mpt.bench.recipes import RECIPES, Recipe
+from mpt.bench.workloads import Problem
+
+ALL = "all"
+
+
+class DoesNotFit(UsageError):
+    """A problem needs more memory than there is."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Each group is timed in rounds of its own, and starts with mpt. The first has all the gated rows."""
+
+    problem: Problem
+    cases: Sequence[str]
+    groups: list[list[type[Recipe]]]
+    left_out: dict[str, str]  # the reason, by recipe
+    function_peers: set[str]
+
+
+def known() -> dict[str, type[Recipe]]:
+    return RECIPES | PEERS
+
+
+def plan(problem: Problem, case_names: Sequence[str], chosen: Sequence[str] | None, room: float) -> Plan:
+    """`chosen` is the argument of `--recipe`, and `room` the bytes to be had."""
+    wanted = [r for name, r in known().items() if not chosen or ALL in chosen or name in ("mpt", *chosen)]
+    left_out = {r.name: reason for r in wanted if (reason := _obstacle(r, problem, requested=bool(chosen)))}
+    runnable = [recipe for recipe in wanted if recipe.name not in left_out]
+    function_peers = {"torch" if recipe.name == "stock" else recipe.name for recipe in runnable}
+    if set(case_names) == {"functions"}:
+        runnable, left_out = [], {name: reason for name, reason in left_out.items() if name == "timm"}
+    elif set(case_names) <= {"functions", "memory", "startup"}:
+        runnable = [recipe for recipe in runnable if recipe.name in RECIPES]
+        left_out = {name: reason for name, reason in left_out.items() if name in RECIPES}
+
+    groups = [[recipe for recipe in runnable if recipe.name in RECIPES]]
+    functions = "functions" in case_names
+    if (least := capacity.needed(problem, groups[0], functions=functions)) > room:
+        raise DoesNotFit(
+            f"{problem.workload.name} in {problem.dtype_name} needs about {least / 2**30:,.1f} GiB on "
+            f"{problem.device}, and {room / 2**30:,.1f} GiB can be had; choose a smaller --workload, or fewer recipes"
+        )
+    for peer in (recipe for recipe in runnable if recipe.name in PEERS):
+        for group in [*groups, [RECIPES["mpt"]]]:
+            if capacity.needed(problem, [*group, peer], functions=functions and group is groups[0]) <= room:
+                if all(group is not other for other in groups):
+                    groups.append(group)
+                group.append(peer)
+                break
+        else:
+            left_out[peer.name] = "it does not fit in the memory beside mpt"
+    return Plan(problem, case_names, groups, left_out, function_peers)
+
+
+def _obstacle(recipe: type[Recipe], problem: Problem, requested: bool) -> str | None:
+    if recipe.package and not importlib.util.find_spec(recipe.package):
+        return "it is not installed"
+    if recipe.needs_gpu and problem.device.type != "cuda":
+        return "it runs only on a GPU"
+    if problem.dtype_name not in recipe.bytes_moved:
+        return f"it does not apply to {problem.dtype_name}"
+    if recipe.on_request and not requested:
+        return f"{recipe.on_request}; ask for it with --recipe {ALL}"
+    return None
