@@ -1,34 +1,56 @@
 """The timed cases of `mpt bench` as a pytest-benchmark suite: `pytest perf`."""
 
+import gc
+
 import pytest
 import torch
 
-from mpt.bench import agreement, cases, recipes, timing, workloads
+from mpt.bench import agreement, capacity, cases, phases, recipes, timing, toolkit, workloads
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PROBLEMS = [("gpt2-small", "bf16"), ("gpt2-small", "fp16"), ("gpt2-small", "fp32"), ("2000x64", "bf16")]
+OURS = [name for name, recipe in recipes.RECIPES.items() if issubclass(recipe, recipes.Mpt)]
+SWEEP = [(workload.name, "bf16") for workload in workloads.sweep(DEVICE)]
+FUNCTIONS = [(name, recipe) for name, function in toolkit.FUNCTIONS.items() for recipe in function.calls]
 
 
-@pytest.fixture(scope="module", params=PROBLEMS, ids="-".join)
-def contest(request):
-    """One problem's gradients and recipes, which have been checked to agree."""
-    workload, dtype = request.param
+def problem_of(workload, dtype, kinds, functions=False):
+    gc.collect()
     problem = workloads.Problem(workloads.find(workload), dtype, DEVICE)
+    if capacity.needed(problem, kinds, functions=functions) > capacity.available(DEVICE):
+        pytest.skip(f"{workload} does not fit in the memory")
+    return problem
+
+
+def contest_of(workload, dtype):
+    """One problem's gradients and recipes, which have been checked to agree."""
+    kinds = [kind for kind in recipes.RECIPES.values() if dtype in kind.bytes_moved]
+    problem = problem_of(workload, dtype, kinds)
     gradients = cases.Gradients(problem)
-    contenders = {name: recipes.build(name, problem) for name in recipes.RECIPES}
+    contenders = {kind.name: recipes.build(kind.name, problem) for kind in kinds}
     agreement.check(list(contenders.values()), gradients)
     return gradients, contenders
 
 
-@pytest.mark.parametrize("recipe", recipes.RECIPES)
-@pytest.mark.parametrize("case", cases.TIMED_CASES)
-def test_step(benchmark, contest, case, recipe):
-    gradients, contenders = contest
-    problem = gradients.problem
-    trial = cases.trial(case, contenders[recipe], gradients)
+@pytest.fixture(scope="module", params=PROBLEMS, ids="-".join)
+def contest(request):
+    return contest_of(*request.param)
 
+
+@pytest.fixture(scope="module", params=SWEEP, ids="-".join)
+def size(request):
+    return contest_of(*request.param)
+
+
+@pytest.fixture(scope="module", params=[("resnet50", "bf16")], ids="-".join)
+def operands(request):
+    return toolkit.Operands(problem_of(*request.param, [], functions=True))
+
+
+def time_trial(benchmark, problem, trial):
     def prepare():
         trial.prepare()
+        timing.evict(DEVICE)
         timing.synchronize(DEVICE)
 
     def run():
@@ -38,3 +60,34 @@ def test_step(benchmark, contest, case, recipe):
     benchmark.group = f"{problem.workload.name} {problem.dtype_name}"
     benchmark.extra_info["device"] = str(DEVICE)
     benchmark.pedantic(run, setup=prepare, rounds=9, warmup_rounds=1)
+
+
+def time_recipe(benchmark, contest, make_trial, case, recipe):
+    gradients, contenders = contest
+    if recipe not in contenders:
+        pytest.skip(f"{recipe} does not apply to {gradients.problem.dtype_name}")
+    time_trial(benchmark, gradients.problem, make_trial(case, contenders[recipe], gradients))
+
+
+@pytest.mark.parametrize("recipe", recipes.RECIPES)
+@pytest.mark.parametrize("case", cases.TIMED_CASES)
+def test_step(benchmark, contest, case, recipe):
+    time_recipe(benchmark, contest, cases.trial, case, recipe)
+
+
+@pytest.mark.parametrize("recipe", OURS)
+@pytest.mark.parametrize("kernel", phases.KERNELS)
+def test_kernel(benchmark, contest, kernel, recipe):
+    time_recipe(benchmark, contest, phases.trial, kernel, recipe)
+
+
+@pytest.mark.parametrize("recipe", recipes.RECIPES)
+def test_sweep(benchmark, size, recipe):
+    time_recipe(benchmark, size, cases.trial, cases.SWEEP, recipe)
+
+
+@pytest.mark.parametrize(("name", "recipe"), FUNCTIONS)
+def test_function(benchmark, operands, name, recipe):
+    if recipe == "timm":
+        pytest.importorskip("timm")
+    time_trial(benchmark, operands.problem, toolkit.trials(name, operands, [recipe])[recipe])
