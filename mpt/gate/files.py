@@ -64,7 +64,9 @@ def _kind(path: Path, document: Any) -> str:
             return "pytest-benchmark"
         kind, version = document.get("format"), document.get("version")
         if kind in ("mpt-bench", "mpt-audit"):
-            if version not in range(1, _NEWEST_VERSION + 1):
+            if not isinstance(version, int | float) or version < 1:
+                raise UsageError(f"{path} is a damaged {kind} file: {version!r} is no version number")
+            if version > _NEWEST_VERSION:
                 raise UsageError(f"{path} is in version {version!r} of {kind}, which needs a newer mpt")
             return kind
     raise UsageError(f"{path} is JSON of another kind; {_EXPECTED}")

@@ -10,7 +10,8 @@ from mpt.gate.runs import Case, Run, Sample, number
 def _sample(stats: dict[str, Any]) -> Sample:
     if stats.get("data"):
         return Sample.of(stats["data"])
-    return Sample(int(number(stats["rounds"])), *(number(stats[key]) for key in ("q1", "median", "q3")))
+    rounds, low, median, high = (number(stats[key]) for key in ("rounds", "q1", "median", "q3"))
+    return Sample(int(rounds), low, median, high)
 
 
 def _extra(row: dict[str, Any]) -> dict[str, Any]:
