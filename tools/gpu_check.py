@@ -151,7 +151,16 @@ def plan(rehearsal: bool, scratch: Path) -> list[Stage]:
 
     def bench(model: str, cases: str = "step moving-grads", read: Callable[[str], Record] = read_bench) -> Stage:
         workload = ["--workload=2x64", "--repeats=1"] if rehearsal else [f"--workload={model}"]
-        arguments = ["-m", "mpt", "bench", *cases.split(), *workload, f"--device={device}", f"--json={FILE}"]
+        arguments = [
+            "-m",
+            "mpt",
+            "bench",
+            *cases.split(),
+            *workload,
+            "--recipe=stock",
+            f"--device={device}",
+            f"--json={FILE}",
+        ]
         return Stage(f"bench {model}", 40, arguments, partial(_read_rehearsed, read) if rehearsal else read)
 
     # What is tuned while several processes share the GPU must not reach the user's cache.

@@ -163,9 +163,13 @@ def configured(suffix: str, bytes_moved: dict[str, int], *, exact: bool = False,
     return type(f"Mpt-{suffix}", (Mpt,), {"name": f"mpt-{suffix}", **members})
 
 
-# These always share their rounds, and must agree. Another configuration of mpt is one more entry, such as
-# `configured("fp32-master", {"bf16": 32}, exact=True, master="fp32")`.
-_MEMBERS: list[type[Recipe]] = [Mpt, Stock]
+# These always share their rounds, and must agree. Another configuration of mpt is one more entry.
+_MEMBERS: list[type[Recipe]] = [
+    Mpt,
+    Stock,
+    configured("bf16-moments", {"bf16": 20}, state_dtype=torch.bfloat16),
+    configured("no-master", {"bf16": 16}, master="none", state_dtype=torch.bfloat16),
+]
 RECIPES = {recipe.name: recipe for recipe in _MEMBERS}
 
 

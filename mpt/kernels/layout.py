@@ -1,5 +1,6 @@
 """The tables through which the host talks to the kernels. Both back ends use these names."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -103,6 +104,7 @@ class Variant(NamedTuple):
         return {GRAD: self.grad, WEIGHT: self.weight, **extra, **moments}
 
     @property
+    @functools.cache  # noqa: B019  (variants are few, and live for good)
     def bytes_moved(self) -> int:
         """For each element."""
         sizes = {column: SIZES[dtype] for column, dtype in self.streams.items()}
