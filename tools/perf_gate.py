@@ -31,7 +31,7 @@ from tools import turns  # noqa: E402
 # Processes for each side, and samples in each. A shared core needs about 140 to tell 20% from 10%.
 RUNS, REPEATS = 2, 70
 # Arguments that are given later replace these.
-BENCH_DEFAULTS = ("--workload", "resnet50", "2000x64", "--repeats", str(REPEATS))
+BENCH_DEFAULTS = ("--workload", "resnet50", "2000x64", "--recipe", "stock", "--repeats", str(REPEATS))
 
 
 def _call(command: Sequence[object], what: str, **options: Any) -> bytes:
