@@ -17,7 +17,7 @@ class Lion(FusedOptimizer):
     """
 
     _required_options = ("lr", "betas")
-    _foreign_options = ("amsgrad",)
+    _foreign_options = ("eps",)  # Adam and all its relatives
 
     def __init__(
         self,
