@@ -42,10 +42,11 @@ torch.testing.assert_close(q.detach(), wanted.half(), rtol=0, atol=0, equal_nan=
 
 def test_thread_count_changes_no_bit():
     before, digests = torch.get_num_threads(), set()
+    recipes = (scenario.RECIPES[0], scenario.RECIPES[-1])  # the last rounds stochastically
     try:
         for threads in (1, 2, 5):
             torch.set_num_threads(threads)
-            digests.add(scenario.train(sizes=(700_001, 5, 300_000), recipes=scenario.RECIPES[:1], measure=True))
+            digests.add(scenario.train(sizes=(700_001, 5, 300_000), recipes=recipes, measure=True))
     finally:
         torch.set_num_threads(before)
     assert len(digests) == 1

@@ -230,7 +230,7 @@ def test_every_candidate_gives_the_same_bits(device, backend, request, monkeypat
     for k in range(max(len(SGD.candidates), len(measure_pass(layout.Gauge(layout.BF16)).candidates))):
         monkeypatch.setattr(tuning, "_chosen", {})
         monkeypatch.setattr(tuning, "_choose", lambda job, *_, k=k: job.candidates[k % len(job.candidates)])
-        digests.add(scenario.train(device, sizes, [(mpt.AdamW, BF16, {})], measure=True))
+        digests.add(scenario.train(device, sizes, [(mpt.AdamW, BF16, {"state_dtype": BF16})], measure=True))
         assert set(tuning._chosen.values()) >= {SGD.candidates[k % len(SGD.candidates)]}
     assert len(digests) == 1
 

@@ -64,6 +64,16 @@ def test_replicas_keep_the_same_bits_through_clipping_and_an_overflow(ranks, vie
     assert scaler.get_scale() == 16
 
 
+@on_ranks(2)
+def test_replicas_round_stochastically_alike(ranks):
+    model = DistributedDataParallel(net(BF16), gradient_as_bucket_view=True)
+    opt = mpt.AdamW(model.parameters(), **OPTIONS, master="none", state_dtype=BF16)
+    torch.manual_seed(dist.get_rank())
+    fit(model, opt, own_batch, range(10))
+    assert opt.skipped_steps == 0
+    assert_ranks_agree(*snapshot(opt).values())
+
+
 def zero(params, **options):
     return ZeroRedundancyOptimizer(params, mpt.AdamW, **OPTIONS, **options)
 
