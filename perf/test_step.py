@@ -58,7 +58,13 @@ def time_trial(benchmark, problem, trial):
         timing.synchronize(DEVICE)
 
     benchmark.group = f"{problem.workload.name} {problem.dtype_name}"
-    benchmark.extra_info["device"] = str(DEVICE)
+    # For `mpt gate`: mpt's rows are gated, against the same test of the stock recipe where there is one.
+    name = benchmark.name.partition("[")[0]
+    ours = "mpt" in benchmark.params["recipe"]
+    stock = benchmark.name.removesuffix(f"{benchmark.params['recipe']}]") + "stock]"
+    benchmark.extra_info |= {"device": str(DEVICE), "gated": ours}
+    if ours and name in ("test_step", "test_sweep"):
+        benchmark.extra_info["reference"] = stock
     benchmark.pedantic(run, setup=prepare, rounds=9, warmup_rounds=1)
 
 

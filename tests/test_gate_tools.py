@@ -6,7 +6,7 @@ import threading
 from tools import perf_gate, turns
 
 
-def test_players_take_turns_in_abba_order_until_each_has_ended():
+def test_players_take_turns_in_one_order_until_each_has_ended():
     order, players = [], []
 
     def play(name, rounds, conductor):
@@ -22,7 +22,7 @@ def test_players_take_turns_in_abba_order_until_each_has_ended():
         threading.Thread(target=play, args=(name, rounds, conductor), daemon=True).start()
         players.append(player)
     turns.conduct(players)
-    assert "".join(order) == "abbaabbb"
+    assert "".join(order) == "abababbb"
 
 
 def test_pooling_keeps_the_samples_in_order():

@@ -54,7 +54,7 @@ def read(code: Listing, job: Pass) -> dict[str, BlockPath]:
 def _first_square(code: Listing, stops: Sequence[int], job: Pass) -> list[int]:
     """Clamped squares are behind a branch that is never skipped. One of them keeps the route from skipping it."""
     name = job.kernel.name
-    if not name.endswith("clamped") or name.startswith("measure_units"):
+    if not name.endswith("clamped") or name.startswith(("measure_units", "update")):
         return []
     return [at for at in range(stops[-1], len(code.instructions)) if code.instructions[at].multiplies][:1]
 

@@ -60,7 +60,7 @@ def _curves(axes: Any, rows: list[Result], results: list[Result], colours: dict[
     each = (rows[0].bytes_moved or 0) // rows[0].parameters
     axes.set(xscale="log", xlabel="parameters", ylabel=f"GB/s, at mpt's {each} bytes a parameter", ylim=(0, None))
     axes.set_title(f"Effective bandwidth, {rows[0].dtype} (higher is better)", loc="left", fontsize=11)
-    axes.legend(frameon=False, fontsize=8.5)
+    axes.legend(loc="upper left", fontsize=8.5, framealpha=1, edgecolor="none")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
 

@@ -20,6 +20,7 @@ sqrt: Callable[[Lanes], Lanes]  # correctly rounded
 div: Callable[[Lanes, Lanes], Lanes]  # correctly rounded
 where: Callable[[Lanes, Lanes, Lanes], Lanes]
 magnitude: Callable[[Lanes], Lanes]
+clamp: Callable[[Lanes, Lanes], Lanes]  # to plus or minus a limit; a NaN stays one
 as_bits: Callable[[Lanes], Lanes]  # fp32 reinterpreted as int32
 as_float: Callable[[Lanes], Lanes]  # and back
 from_half: Callable[[Lanes], Lanes]  # fp16 bits to fp32
@@ -32,7 +33,7 @@ store_if: Callable[[Lanes, Lanes, Const, Any, Lanes], None]  # the same, at leas
 positions: Callable[[Any], Lanes]  # (tile): each element's index within its chunk, as int32
 load_factors: Callable[[Any, Several, Any], Lanes]  # (`Table.factors`, row, tile): each element's unit's factor
 
-sqrt = div = where = magnitude = as_bits = as_float = from_half = to_half = NotImplemented
+sqrt = div = where = magnitude = clamp = as_bits = as_float = from_half = to_half = NotImplemented
 single = power = load = store = store_if = positions = load_factors = NotImplemented
 
 # Stands for a module-level name whose value differs for each compiled variant.

@@ -6,7 +6,7 @@ already unscaled and clipped, and returns the new weight and moments.
 """
 
 from mpt.kernels.layout import GRAD, Rule
-from mpt.kernels.primitives import Lanes, Several, as_bits, as_float, div, power, sqrt, where
+from mpt.kernels.primitives import Lanes, Several, as_bits, as_float, clamp, div, power, sqrt, where
 
 
 def with_l2(g: Lanes, w: Lanes, l2: Lanes) -> Lanes:
@@ -69,7 +69,7 @@ def prepare_lion(h: Several, step: Lanes) -> Several:
 def lion(w: Lanes, g: Lanes, moments: Several, c: Several) -> Several:
     lr, shrink, beta1, rest1, beta2, rest2 = c[0], c[1], c[2], c[3], c[4], c[5]
     blend = beta1 * moments[0] + rest1 * g
-    sign = where(blend > 0.0, 1.0, where(blend < 0.0, -1.0, blend))  # zero and NaN stand for themselves
+    sign = clamp(blend * 2.0**100 * 2.0**100, 1.0)  # even the smallest subnormal reaches 1; zero and NaN stay
     return w * shrink - lr * sign, (beta2 * moments[0] + rest2 * g,)
 
 

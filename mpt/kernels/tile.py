@@ -22,6 +22,7 @@ from mpt.kernels.primitives import (
     PER_VARIANT,
     Lanes,
     Several,
+    clamp,
     load,
     load_factors,
     magnitude,
@@ -53,12 +54,6 @@ def constants(variant: Variant) -> dict[str, Any]:
     }
 
 
-def clamp(g: Lanes, limit: Lanes) -> Lanes:
-    """A NaN stays one."""
-    g = where(limit < g, limit, g)  # each line is one instruction on x86
-    return where(0.0 - limit > g, 0.0 - limit, g)
-
-
 def update_tile(
     row: Several, coefs: Several, factors: Lanes, keys: Several, tile: Several, grad_tile: Several
 ) -> Lanes:
@@ -66,13 +61,13 @@ def update_tile(
 
     `keys` are the chunk's `noise.chunk_keys`. The compilers drop whatever the result does not depend on.
     """
+    factor = load_factors(factors, row, tile) if HAS_UNITS else coefs[FACTOR]
     grad = load(row[GRAD], GRAD_DTYPE, grad_tile)
     weight = load(row[WEIGHT], WEIGHT_DTYPE, tile)
     extra = load(row[MASTER], EXTRA_DTYPE, tile) if HAS_EXTRA else weight
     moments: Several = ()
     for k in range(MOMENTS):
         moments = moments + (widen(load(row[MOMENT + k], STATE_DTYPE, tile), STATE_DTYPE),)  # noqa: RUF005
-    factor = load_factors(factors, row, tile) if HAS_UNITS else grad
 
     g = widen(grad, GRAD_DTYPE)
     if SCALES:

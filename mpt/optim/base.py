@@ -268,6 +268,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         def export(_: Any, packed: dict[str, Any]) -> None:
             packed["state"] = {key: checkpoint.exported(own) for key, own in packed["state"].items()}
+            for group in packed["param_groups"]:  # torch cannot gather a state dict that holds a dtype
+                group["state_dtype"] = str(group["state_dtype"])
 
         with self.register_state_dict_post_hook(export, prepend=True):  # ahead of the user's hooks
             return super().state_dict()

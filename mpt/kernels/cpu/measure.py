@@ -37,8 +37,7 @@ from mpt.kernels.layout import (
     Table,
 )
 from mpt.kernels.powers import log2_parts, relative_power
-from mpt.kernels.primitives import INF, PER_VARIANT, load, magnitude, where
-from mpt.kernels.tile import clamp
+from mpt.kernels.primitives import INF, PER_VARIANT, clamp, load, magnitude, where
 
 quick_look = first_look = second_look = DTYPE = KIND = CLAMPS = PER_VARIANT
 

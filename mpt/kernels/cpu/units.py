@@ -30,8 +30,7 @@ from mpt.kernels.layout import (
     UNIT,
     Gauge,
 )
-from mpt.kernels.primitives import PER_VARIANT, load
-from mpt.kernels.tile import clamp
+from mpt.kernels.primitives import PER_VARIANT, clamp, load
 
 sum_unit = DTYPE = CLAMPS = REFERENCE_DTYPE = PER_VARIANT
 

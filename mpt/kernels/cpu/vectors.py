@@ -110,6 +110,11 @@ def where(condition: Vector, a: Any, b: Any) -> Vector:
     return _alike(condition, lanes=a.lanes)[0].emit("select", a.value, b.value)
 
 
+def clamp(x: Vector, limit: Vector) -> Vector:
+    x = where(limit < x, limit, x)  # each line is one instruction on x86
+    return where(0.0 - limit > x, 0.0 - limit, x)
+
+
 def add_square(total: Vector, value: Vector) -> Vector:
     # In float64 the square of any fp32 value is exact, so a fused multiply-add gives the same bits.
     wide = value.cast("fpext", F64)
@@ -259,6 +264,7 @@ _PRIMITIVES = {
     "sqrt": lambda x: x.call("sqrt"),
     "div": lambda a, b: a / b,
     "where": where,
+    "clamp": clamp,
     "magnitude": lambda x: x.call("fabs"),
     "as_bits": lambda x: x.cast("bitcast", I32),
     "as_float": lambda x: x.cast("bitcast", F32),

@@ -55,6 +55,11 @@ def magnitude(x: Lanes) -> Lanes:
     return tl.abs(x)
 
 
+def clamp(x: Lanes, limit: Lanes) -> Lanes:
+    below = tl.minimum(x, limit, propagate_nan=tl.PropagateNan.ALL)
+    return tl.maximum(below, 0.0 - limit, propagate_nan=tl.PropagateNan.ALL)
+
+
 def power(base: Lanes, exponent: Lanes) -> Lanes:
     result = tl.full(base.shape, 1.0, tl.float64)
     left = tl.max(exponent)
