@@ -96,4 +96,5 @@ def test_sweep(benchmark, size, recipe):
 def test_function(benchmark, operands, name, recipe):
     if recipe == "timm":
         pytest.importorskip("timm")
-    time_trial(benchmark, operands.problem, toolkit.trials(name, operands, [recipe])[recipe])
+    trial = toolkit.trials(name, operands, [recipe]).get(recipe) or pytest.skip(f"{recipe} cannot do this here")
+    time_trial(benchmark, operands.problem, trial)

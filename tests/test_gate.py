@@ -181,3 +181,11 @@ def test_a_bad_file_gets_status_2_and_its_cause(gate, content, cause):
 def test_a_doubtful_threshold_is_refused(gate, threshold, cause):
     status, output = gate({}, {}, "--threshold", threshold)
     assert (status, cause in output) == (2, True)
+
+
+def test_a_memory_row_does_not_pass_a_file_whose_timings_are_undecided(gate):
+    base, new = bench(times(count=2)), bench(times(10.0, count=2))
+    for document in (base, new):
+        row = {"case": "memory", "metric": "resident_bytes", "samples": [1e6]}
+        document["results"].append(document["results"][0] | row)
+    assert gate(base, new)[0] == 2

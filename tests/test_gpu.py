@@ -370,6 +370,46 @@ def test_the_first_step_of_a_process_tunes_and_is_exactly_one_update(tmp_path):
     python(FIRST_STEP, XDG_CACHE_HOME=tmp_path, MPT_AUTOTUNE=None)
 
 
+# The gradient functions
+
+
+def all_kinds_of_call(grads, weights):
+    """Short and long units, both kinds of norm, and a clip that decides on the device."""
+    found = [mpt.norms(grads), mpt.global_norm(grads, 3), mpt.clip_adaptive_(grads, weights, 0.5)]
+    return [*found, mpt.clip_by_global_norm_(grads, 1.0), mpt.unscale_(grads, 2.0), *grads]
+
+
+def test_gradient_functions_do_not_wait(device):
+    first, second, weights = draws(device, BF16, 3, seed=0)
+    all_kinds_of_call(first, weights)
+    with waits_are_errors():
+        all_kinds_of_call(second, weights)
+
+
+def test_gradient_functions_replay_in_a_graph(device):
+    values, grads, weights = draws(device, BF16, 3, seed=0)
+    expected, captured = all_kinds_of_call([value.clone() for value in values], weights), []
+    replay = capture(lambda: captured.extend(all_kinds_of_call(grads, weights)))
+    for _ in range(2):
+        torch._foreach_copy_(grads, values)
+        replay()
+        for actual, wanted in zip(captured, expected, strict=True):
+            assert_equal(actual, wanted)
+
+
+def test_a_shard_group_over_nccl_does_not_wait(device, tmp_path):
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1, device_id=device)
+    try:
+        p = parameter([1.0, 1.0], device, grad=[3.0, 4.0])
+        opt = mpt.SGD([p], lr=0.0, shard_group=torch.distributed.group.WORLD)
+        opt.step()
+        with waits_are_errors():
+            opt.step()
+        assert opt.grad_norm == 5
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 # Several devices
 
 

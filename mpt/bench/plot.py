@@ -22,7 +22,7 @@ def check(path: Path) -> None:
     if path.suffix.lower() not in _SUFFIXES:
         raise UsageError(f"--plot {path}: the name must end in {', '.join(_SUFFIXES)}")
     if not importlib.util.find_spec("matplotlib"):
-        raise UsageError("--plot needs matplotlib: pip install 'mpt-kernels[plot]'")
+        raise UsageError("--plot needs matplotlib: pip install matplotlib")
 
 
 def write(path: Path, title: str, results: Sequence[Result]) -> None:

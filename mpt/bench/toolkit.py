@@ -122,5 +122,7 @@ def _check(name: str, calls: dict[str, Callable[[Operands], Any]], operands: Ope
 def trials(name: str, operands: Operands, peers: Collection[str]) -> dict[str, timing.Trial]:
     """One function by mpt and by those of `peers` that have it, checked to agree."""
     calls = {recipe: call for recipe, call in FUNCTIONS[name].calls.items() if recipe == "mpt" or recipe in peers}
+    if name == "unscale_" and (operands.problem.device.type, operands.problem.dtype) == ("cuda", torch.bfloat16):
+        calls.pop("torch", None)  # it has no such kernel
     _check(name, calls, operands)
     return {recipe: timing.Trial(operands.reset, partial(call, operands)) for recipe, call in calls.items()}

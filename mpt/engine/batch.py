@@ -111,6 +111,17 @@ class Batch:
             for variant, span in part.updates:
                 part.backend.update(part.table, variant, span)
 
+    def clip_units(self) -> None:
+        """`measure` and `update` after a `preset`: in one pass, where the back end and the units allow it."""
+        fused = [getattr(part.backend, "clip_units", None) for part in self._parts]
+        if not all(fused) or any(part.units.has_long for part in self._parts):
+            self.measure()
+            self.update()
+            return
+        for part, clip in zip(self._parts, filter(None, fused), strict=True):
+            for (gauge, variant), span in part.pairs:
+                clip(part.table, gauge, variant, span)
+
     # What `measure` found, on the first device
 
     def sums(self, column: int) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -40,7 +41,9 @@ def _run(
     decides: bool = True,
 ) -> tuple[Job, list[torch.Tensor]]:
     if any(shards.any_distributed(operand.tensors) for operand in operands.values()):
-        return _run_on_shards(task, operands, lambda *local: _run_locally(*local, phases, step, group, decides))
+        return _run_on_shards(
+            task, operands, partial(_run_locally, phases=phases, step=step, group=group, decides=decides)
+        )
     return _run_locally(task, operands, operands[GRAD].tensors, phases, step, group, decides)
 
 
@@ -79,13 +82,16 @@ def _run_locally(
     job = job_for(task, operands, wholes)
     with job.aimed_at(operands) as copies:
         job.batch.configure(step, [group], phases, job.batch.is_capturing())
-        job.batch.measure()
-        if decides:
-            job.batch.decide(task.rule.prepare)
-        elif phases.updates:
+        if phases.updates and not decides:
             job.batch.preset(group.clip_value)
-        if phases.updates:
-            job.batch.update()
+        if task.kind == UNITS:
+            job.batch.clip_units()
+        else:
+            job.batch.measure()
+            if decides:
+                job.batch.decide(task.rule.prepare)
+            if phases.updates:
+                job.batch.update()
     return job, copies
 
 

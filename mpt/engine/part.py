@@ -20,6 +20,7 @@ from mpt.kernels.layout import (
     FIRST_CHUNK,
     GROUP,
     INDEX,
+    NOISE,
     NUMEL,
     PARTIALS,
     SETTINGS,
@@ -44,6 +45,7 @@ class Entry(NamedTuple):
     position: int  # by which the ledger knows it
     units: Cut = Cut()  # if it is clipped by units
     share: Share = Share()
+    noise: int = 0  # see `layout.NOISE`
 
 
 class Part:
@@ -58,8 +60,8 @@ class Part:
         self._order = order = np.array([row for kind in kinds for row in members[kind]], np.int32)
 
         host = np.zeros((len(entries), COLUMNS), np.int64)
-        facts = [(entry.numel, entry.group, entry.position, entry.units.length) for entry in entries]
-        host[:, [NUMEL, GROUP, INDEX, UNIT]] = np.array(facts, np.int64).reshape(-1, 4)
+        facts = [(entry.numel, entry.group, entry.position, entry.units.length, entry.noise) for entry in entries]
+        host[:, [NUMEL, GROUP, INDEX, UNIT, NOISE]] = np.array(facts, np.int64).reshape(-1, 5)
         self._chunks = chunks = -(-host[order, NUMEL] // CHUNK)
         host[order, FIRST_CHUNK] = np.cumsum(chunks) - chunks
         self.units = Units(host, [entry.units for entry in entries], device)
@@ -81,6 +83,7 @@ class Part:
         )
         sizes = [host[members[kind], NUMEL] for kind in kinds]
         self.measures = _spans([gauge for gauge, _ in kinds], sizes)
+        self.pairs = _spans(kinds, sizes)
         self.updates = _spans([variant for _, variant in kinds], sizes)
 
     @functools.cached_property

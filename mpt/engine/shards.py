@@ -43,6 +43,13 @@ class Spread(NamedTuple):
         """The groups along which the tensor's dimensions from `first_dim` on are cut."""
         return self.groups(cut is not None and cut >= first_dim for cut in self.cuts)
 
+    def shard_number(self) -> int:
+        """Which of the tensor's shards this rank has. Replicas have the same."""
+        number = 0
+        for dim, (index, cut) in enumerate(zip(self.mesh.get_coordinate(), self.cuts, strict=True)):
+            number = number if cut is None else number * self.mesh.size(dim) + index
+        return number
+
     def is_first_replica(self) -> bool:
         place = self.mesh.get_coordinate()
         return all(index == 0 for index, cut in zip(place, self.cuts, strict=True) if cut is None)

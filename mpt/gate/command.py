@@ -9,7 +9,7 @@ from pathlib import Path
 from mpt.bench.errors import CheckFailed, UsageError
 from mpt.gate import audits, files, report, timings
 from mpt.gate.audit_json import Audit
-from mpt.gate.findings import FAILING, JUDGED, Comparison
+from mpt.gate.findings import FAILING, Comparison
 from mpt.gate.runs import Run
 
 
@@ -64,5 +64,5 @@ def run(arguments: argparse.Namespace) -> None:
             raise UsageError(f"cannot write {target}: {error.strerror}") from error
     if comparison.count(*FAILING):
         raise CheckFailed(f"{arguments.new} is worse than {arguments.base}")
-    if not comparison.count(*JUDGED):
+    if not comparison.is_judged:
         raise UsageError("no case could be judged; the report above says why")

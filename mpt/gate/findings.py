@@ -40,6 +40,12 @@ class Comparison:
     findings: list[Finding]
     warnings: list[str] = field(default_factory=list)
 
+    undecided: bool = False  # it has timings and none could be judged, whatever its memory rows say
+
+    @property
+    def is_judged(self) -> bool:
+        return bool(self.count(*JUDGED)) and not self.undecided
+
     def count(self, *verdicts: Verdict) -> int:
         return sum(finding.verdict in verdicts for finding in self.findings)
 

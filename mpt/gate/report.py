@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 
-from mpt.gate.findings import FAILING, JUDGED, Comparison, Finding, Verdict
+from mpt.gate.findings import FAILING, Comparison, Finding, Verdict
 
 _ORDER = list(Verdict)
 _COUNTED_AS = {Verdict.WORSE: "worse", Verdict.VANISHED: "vanished"}
 
 
 def summary(comparison: Comparison) -> str:
-    outcome = "Failed" if comparison.count(*FAILING) else "Passed" if comparison.count(*JUDGED) else "Undecided"
+    outcome = "Failed" if comparison.count(*FAILING) else "Passed" if comparison.is_judged else "Undecided"
     counts = [f"{n} {_COUNTED_AS.get(each, each.value)}" for each in Verdict if (n := comparison.count(each))]
     return f"{outcome}: {', '.join(counts) or 'no case is gated'}"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mpt.gate import evidence
 from mpt.gate.evidence import Evidence
-from mpt.gate.findings import Comparison, Finding, Verdict, differences
+from mpt.gate.findings import JUDGED, Comparison, Finding, Verdict, differences
 from mpt.gate.runs import Case, Run
 
 DEFAULT_THRESHOLD = 0.1
@@ -45,7 +45,7 @@ def compare(base: Run, new: Run, threshold: float = DEFAULT_THRESHOLD) -> Compar
     rule = f"A case fails if its samples show it to be more than {threshold * 100:g}% worse."
     if any(timed.values()):
         rule += " Where a reference is named, the change is that of the ratio to it."
-    return Comparison(rule, findings, warnings)
+    return Comparison(rule, findings, warnings, undecided=bool(timed) and not set(verdicts.values()) & set(JUDGED))
 
 
 def _shared_reference(name: str, base: Run, new: Run) -> str | None:

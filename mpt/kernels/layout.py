@@ -33,7 +33,9 @@ STEP, NUMEL, FIRST_CHUNK, GROUP, INDEX = range(MOMENT + MAX_MOMENTS, MOMENT + MA
 # A unit is a run of UNIT elements that is clipped as one. Its factor is entry FIRST_UNIT + u of `Table.factors`.
 # If FIRST_PIECE is not ABSENT, units are too long for one program. Then the sums over the part of unit u that
 # lies in the tensor's chunk c go to row FIRST_PIECE + c + u of `Table.pieces`, and the engine adds them up.
-UNIT, FIRST_UNIT, FIRST_PIECE, COLUMNS = range(INDEX + 1, INDEX + 5)
+UNIT, FIRST_UNIT, FIRST_PIECE = range(INDEX + 1, INDEX + 4)
+NOISE = FIRST_PIECE + 1  # the number by which stochastic rounding knows the tensor
+COLUMNS = NOISE + 1
 ABSENT = -1  # in the GRAD column: leave this tensor alone. Zero will not do: empty tensors have that address.
 
 # `Table.settings`, int64, one row for each group: SETTINGS float64 values, then as many addresses. An address

@@ -75,7 +75,7 @@ def update_tile(
     if CLAMPS:
         g = clamp(g, coefs[LIMIT])
     if HAS_UNITS:
-        g = g * where(factor < 0.0, -(2.0**-80), 1.0) * factor  # undoes `decisions.pack_factor`
+        g = g * factor * where(factor < 0.0, -(2.0**-80), 1.0)  # undoes `decisions.pack_factor`
     if SCALES:
         g = g * coefs[COARSE] * coefs[FACTOR]
     w = read_master(weight, extra, WEIGHT_DTYPE, MASTER_FORMAT)

@@ -6,7 +6,7 @@ at tensors one by one in Python runs only after one of them has failed.
 
 import contextlib
 from collections.abc import Iterator
-from itertools import chain, compress
+from itertools import chain, compress, count
 from operator import is_
 from typing import Any
 
@@ -98,7 +98,11 @@ class Binding:
         self._params = [member.param for member in self._members]
         needs = [need_of(member, plans[member.group]) for member in self._members]
         clamps = any(plan.clamps for plan in plans)  # then all do, with no limit if need be, in one launch
-        entries = [_entry(member, plans[member.group], clamps) for member in self._members]
+        noise = _noise_numbers(everyone, plans)
+        entries = [
+            _entry(member, plans[member.group], clamps)._replace(noise=noise[member.position])
+            for member in self._members
+        ]
         ranks = Ranks([_share(member, plans[member.group]) for member in everyone], shard_group)
         home = everyone[0].weight.device if everyone else torch.device("cpu")
         with torch.inference_mode(False):
@@ -224,6 +228,20 @@ def _entry(member: Member, plan: Plan, clamps: bool) -> Entry:
     return Entry(
         local.device, variant, gauge, local.numel(), member.group, member.position, units, _share(member, plan)
     )
+
+
+def _noise_numbers(everyone: list[Member], plans: list[Plan]) -> dict[int, int]:
+    """By position: a number that a parameter's replicas share, and its shards do not.
+
+    Ranks of a shard group list different parameters, so the replicated ones are counted among themselves.
+    """
+    replicated = count(-1, -1)
+    numbers = {}
+    for member in everyone:
+        spread, is_replicated = _share(member, plans[member.group])
+        number = next(replicated) if is_replicated else member.position
+        numbers[member.position] = number ^ (spread.shard_number() << 18 if spread else 0)
+    return numbers
 
 
 def _share(member: Member, plan: Plan) -> Share:

@@ -98,7 +98,7 @@ def clip_settings(group: Group) -> tuple[float, float, float]:
         value, optional = group[key], key != "adaptive_clip_eps"
         if not isinstance(value, numbers.Real) and not (optional and value is None):
             raise TypeError(f"Invalid {key}: {value!r}; pass a number")
-        if value is not None and not (value > 0 if optional else 0 <= value < math.inf):
+        if value is not None and not (float(value) > 0 if optional else 0 <= float(value) < math.inf):
             remedy = "a positive number, or None not to clip" if optional else "a finite number of at least 0"
             raise ValueError(f"Invalid {key}: {value}; use {remedy}")
         limits.append(math.inf if value is None else float(value))

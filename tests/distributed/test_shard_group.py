@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import mpt
 from tests.distributed.helpers import OPTIONS, Collectives, grid, line, on_ranks, spread, with_grad
@@ -117,3 +117,28 @@ def test_what_is_not_a_group_of_this_rank_is_refused(ranks):
     for group in (line(), dist.GroupMember.NON_GROUP_MEMBER):
         with pytest.raises(TypeError, match="Invalid shard_group"):
             mpt.AdamW([own(1, 1)], shard_group=group)
+
+
+def rounded_without_a_master(p, others=(), **options):
+    groups = [{"params": list(others)}, {"params": [p], "replicated": bool(options)}]
+    mpt.SGD(groups, lr=2**-9, master="none", **options).step()
+    own = p.detach() if type(p.data) is torch.Tensor else p.detach().to_local()
+    gathered = [torch.empty(own.shape) for _ in range(dist.get_world_size())]
+    dist.all_gather(gathered, own.float())
+    assert len(own.unique()) == 2
+    return gathered
+
+
+@on_ranks(2)
+def test_replicas_draw_the_same_noise_though_their_ranks_list_other_parameters(ranks):
+    tied = torch.nn.Parameter(torch.ones(256, dtype=torch.bfloat16))
+    tied.grad = torch.ones_like(tied)
+    others = [own(1, 1) for _ in range(1 + dist.get_rank())]
+    assert torch.equal(*rounded_without_a_master(tied, others, shard_group=dist.group.WORLD))
+
+
+@on_ranks(2)
+def test_shards_draw_different_noise(ranks):
+    p = torch.nn.Parameter(distribute_tensor(torch.ones(512, dtype=torch.bfloat16), line(), [Shard(0)]))
+    p.grad = torch.ones_like(p)
+    assert not torch.equal(*rounded_without_a_master(p))

@@ -1,6 +1,7 @@
 """The measuring pass for unit-wise clipping, on the CPU."""
 
 import operator
+from typing import Any
 
 import numpy as np
 from numba import types
@@ -14,6 +15,7 @@ from mpt.kernels.layout import (
     ABSENT,
     CLIP_VALUE,
     CLIPPED,
+    COEFS,
     COLUMNS,
     FIRST_CHUNK,
     FIRST_PIECE,
@@ -29,10 +31,11 @@ from mpt.kernels.layout import (
     SCALE,
     UNIT,
     Gauge,
+    Variant,
 )
 from mpt.kernels.primitives import PER_VARIANT, clamp, load
 
-sum_unit = DTYPE = CLAMPS = REFERENCE_DTYPE = PER_VARIANT
+sum_unit = update_unit = UPDATES = SPARES = DTYPE = CLAMPS = REFERENCE_DTYPE = PER_VARIANT
 
 _LANES, _AHEAD = 32, 1024
 
@@ -50,7 +53,14 @@ def _sums(grad: Vector, reference: Vector, start: Vector, stop: Vector, limit: V
     return raw, clamped if CLAMPS else raw, weights
 
 
-def _measure_chunk(row: Pointer, chunk: int, settings: int, pieces: Pointer, factors: Pointer) -> tuple[float, float]:
+def _measure_chunk(shared: Pointer, index: int, chunk: int) -> tuple[float, float]:
+    row_at, settings, pieces, factors = (
+        shared[3] + 8 * COLUMNS * index,
+        shared[5],
+        doubles(shared[7]),
+        floats(shared[8]),
+    )
+    row = int64s(row_at)
     start, stop = extent(row, chunk)
     length, scale = row[UNIT], setting(settings, 0, SCALE)
     limit = np.float32(setting(settings, row[GROUP], CLIP_VALUE) * scale)
@@ -66,6 +76,9 @@ def _measure_chunk(row: Pointer, chunk: int, settings: int, pieces: Pointer, fac
             factor, left = judge_unit(sums[1], sums[2], ratio, floor, scale)
             factors[row[FIRST_UNIT] + unit] = pack_factor(factor)
             clipped += left
+            if UPDATES and (factor < 1 or not SPARES):
+                coefs = shared[9] + 4 * COEFS * index
+                update_unit((row_at, coefs, shared[8], shared[10], unit * length, (unit + 1) * length))
         else:
             for k in range(PIECES):
                 pieces[PIECES * (row[FIRST_PIECE] + chunk - row[FIRST_CHUNK] + unit) + k] = sums[k]
@@ -73,17 +86,23 @@ def _measure_chunk(row: Pointer, chunk: int, settings: int, pieces: Pointer, fac
 
 
 def _measure_units(shared: Pointer) -> None:
-    rows, owners, settings, partials = shared[3], int32s(shared[4]), shared[5], doubles(shared[6])
-    pieces, factors = doubles(shared[7]), floats(shared[8])
+    rows, owners, partials = int64s(shared[3]), int32s(shared[4]), doubles(shared[6])
     first, end = claim(shared)
     while first < end:
         for chunk in range(first, end):
-            row = int64s(rows + 8 * COLUMNS * owners[chunk])
-            sums = (0.0, 0.0) if row[GRAD] == ABSENT else _measure_chunk(row, chunk, settings, pieces, factors)
+            absent = rows[COLUMNS * owners[chunk] + GRAD] == ABSENT
+            sums = (0.0, 0.0) if absent else _measure_chunk(shared, owners[chunk], chunk)
             partials[PARTIALS * chunk + RAW], partials[PARTIALS * chunk + CLIPPED] = sums
         first, end = claim(shared)
 
 
-def kernel(gauge: Gauge) -> threads.Kernel:
+def _nothing(*arguments: Vector) -> None:
+    pass
+
+
+def kernel(gauge: Gauge, variant: Variant | None = None, update: Any = None) -> threads.Kernel:
+    """With a variant and its traced `update`, the kernel also updates each unit once it has its factor."""
     body = vectors.traced(_sums, types.UniTuple(types.float64, PIECES), **gauge.constants)
-    return compile_kernel(_measure_units, gauge.name, sum_unit=body)
+    name = f"{gauge.name}_{variant.name}" if variant else gauge.name
+    then = {"update_unit": update or vectors.traced(_nothing), "UPDATES": bool(variant)}
+    return compile_kernel(_measure_units, name, sum_unit=body, SPARES=bool(variant and variant.rule.spares), **then)

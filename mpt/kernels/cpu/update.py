@@ -13,7 +13,7 @@ from mpt.kernels.layout import (
     COLUMNS,
     COUNT,
     GRAD,
-    INDEX,
+    NOISE,
     NONFINITE,
     WEIGHT,
     Gauge,
@@ -32,10 +32,10 @@ _AHEAD = 512  # elements; without software prefetch this pass takes 1.3 times as
 _BEYOND_CACHE = 32 << 20  # bytes
 
 
-def _update_range(at: Vector, coefs_at: Vector, factors: Vector, status: Vector, start: Vector, stop: Vector) -> None:
+def update_range(at: Vector, coefs_at: Vector, factors: Vector, status: Vector, start: Vector, stop: Vector) -> None:
     row, coefs = vectors.read_tuple(at, I64, COLUMNS), vectors.read_tuple(coefs_at, F32, COEFS)
     chunk = start >> (CHUNK.bit_length() - 1)
-    keys = chunk_keys(row[INDEX].cast("trunc", I32), as_bits(coefs[COUNT]), chunk.cast("trunc", I32))
+    keys = chunk_keys(row[NOISE].cast("trunc", I32), as_bits(coefs[COUNT]), chunk.cast("trunc", I32))
     ahead = _AHEAD if MOMENTS else 4 * _AHEAD  # few streams must each look further, to have as much in flight
 
     def sweep(start: Vector, stop: Vector, bypasses: bool) -> None:
@@ -70,7 +70,7 @@ def _update(shared: Pointer) -> None:
 
 @functools.cache
 def _kernel(variant: Variant, bypasses: bool) -> threads.Kernel:
-    body = vectors.traced(_update_range, **constants(variant), READS=variant.rule.reads, BYPASSES=bypasses)
+    body = vectors.traced(update_range, **constants(variant), READS=variant.rule.reads, BYPASSES=bypasses)
     return compile_kernel(_update, variant.name + "_bypassing" * bypasses, update_chunk=body)
 
 

@@ -26,7 +26,7 @@ from mpt.kernels.layout import (
     COLUMNS,
     COUNT,
     GRAD,
-    INDEX,
+    NOISE,
     NONFINITE,
     WEIGHT,
     Span,
@@ -93,7 +93,7 @@ def _update(
         row, coefs = load_tuple(rows + index * COLUMNS, COLUMNS), load_tuple(all_coefs + index * COEFS, COEFS)
         start, count = extent(rows + index * COLUMNS, chunk)
         if coefs[ACTIVE] != 0.0:
-            keys = chunk_keys(row[INDEX].to(tl.int32), as_bits(coefs[COUNT]), (start // CHUNK).to(tl.int32))
+            keys = chunk_keys(row[NOISE].to(tl.int32), as_bits(coefs[COUNT]), (start // CHUNK).to(tl.int32))
             work = (row, coefs, locate_factors(factors, row, start) if HAS_UNITS else factors, keys, status, start)
             done = tl.zeros((), tl.int32)
             # Masters and moments are aligned by whoever allocates them. Gradients often are not, under DDP
