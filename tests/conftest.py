@@ -61,7 +61,7 @@ def device(backend):
 
 @pytest.fixture(scope="session")
 def emulator():
-    """The driver that runs this session's launches."""
+    """The driver that runs the tests' launches."""
     from tests.emulator.driver import emulating  # imports Triton, which must first see the environment
 
     with emulating() as driver:
