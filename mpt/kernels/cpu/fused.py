@@ -7,13 +7,13 @@ import functools
 
 from mpt.kernels.cpu import threads, units, vectors
 from mpt.kernels.cpu.update import update_range
-from mpt.kernels.layout import Gauge, Span, Table, Variant
+from mpt.kernels.layout import GRAD, Gauge, Span, Table, Variant
 from mpt.kernels.tile import constants
 
 
 @functools.cache
 def _kernel(gauge: Gauge, variant: Variant) -> threads.Kernel:
-    body = vectors.traced(update_range, **constants(variant), READS=(), BYPASSES=False)
+    body = vectors.traced(update_range, **constants(variant), READS=(GRAD,), BYPASSES=False)
     return units.kernel(gauge, variant, body)
 
 
