@@ -110,8 +110,8 @@ def _kernel(kernel: str, recipe: Recipe, gradients: cases.Gradients) -> Row:
 
 def _functions(operands: toolkit.Operands, peers: set[str]) -> dict[Key, Row]:
     rows = {}
-    for name, function in toolkit.FUNCTIONS.items():
-        moved = function.passes * operands.problem.dtype.itemsize * operands.problem.workload.parameters
+    for name in toolkit.FUNCTIONS:
+        moved = toolkit.bytes_moved(name, operands.problem)
         for recipe, trial in toolkit.trials(name, operands, peers).items():
             rows[name, recipe] = Row(trial, moved, lambda: [*operands.params, *operands.grads])
     return rows

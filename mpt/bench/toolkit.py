@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import mpt
 from mpt.bench import timing
 from mpt.bench.errors import CheckFailed
 from mpt.bench.workloads import Problem
+from mpt.kernels.layout import CHUNK
 
 # torch's norms drift on long tensors, and in 16 bits its factors have 8 bits. A missing clip is off by 2 or more.
 _TOLERANCE = 0.1
@@ -98,6 +100,13 @@ FUNCTIONS = {
     "clip_by_global_norm": _returning(3, mpt=lambda o: mpt.clip_by_global_norm(o.grads, 1.0)),
     "clip_adaptive": _returning(4, mpt=lambda o: mpt.clip_adaptive(o.grads, o.params, o.ratio)),
 }
+
+
+def bytes_moved(name: str, problem: Problem) -> int:
+    """On a CPU, adaptive clipping reads the gradients only once, unless some unit is longer than a chunk."""
+    short = all(math.prod(shape[len(shape) > 1 :]) <= CHUNK for shape in problem.workload.shapes)
+    saved = name.startswith("clip_adaptive") and problem.device.type == "cpu" and short
+    return (FUNCTIONS[name].passes - saved) * problem.dtype.itemsize * problem.workload.parameters
 
 
 def _outcome(call: Callable[[Operands], Any], operands: Operands) -> list[Tensor]:
