@@ -189,6 +189,15 @@ def test_a_recipe_that_does_less_fails_the_run_with_status_1(monkeypatch, capsys
     assert not path.exists()
 
 
+def test_the_last_element_of_a_large_tensor_is_compared(device):
+    problem = Problem(workloads.find("1x300000"), "bf16", device)
+    ours, stock = recipes.build("mpt", problem), recipes.build("stock", problem)
+    agreement.check([ours, stock], cases.Gradients(problem))
+    stock.master(0).view(-1)[-1] += 1e-3
+    with pytest.raises(CheckFailed, match="the master of tensor 0 differs"):
+        agreement.compare(ours, stock)
+
+
 def test_trials_take_turns_and_each_is_prepared_and_evicted_before_it_runs(device, monkeypatch):
     log = []
     monkeypatch.setattr(timing, "evict", lambda _: log.append("-"))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import mpt
+from mpt.kernels import eager
 from tests.helpers import (
     BF16,
     FP16,
@@ -304,3 +305,18 @@ def test_swapping_weights_out_and_back_loses_nothing(device, dtype, master):
     p.detach().copy_(kept)
     train(swapped, 2)
     assert_same_bits(snapshot(swapped), snapshot(unbroken))
+
+
+@pytest.mark.backends("cpu", "cuda")
+@each_16_bit_format
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2), (3, 2, 1, 0)], ids=str)
+@pytest.mark.parametrize("limit", [1, 16, 104])
+def test_a_large_master_is_read_whole_in_small_pieces(device, monkeypatch, limit, order, dtype, master):
+    monkeypatch.setattr(eager, "_CPU_PIECE", limit)
+    monkeypatch.setattr(eager, "_GPU_PIECE", limit)
+    value = torch.randn(1, 3, 5, 7, device=device).permute(order)
+    p = parameter(value, device, dtype)
+    opt = plain_sgd(p, master)
+    opt.set_master_weights(p, value)
+    assert_equal(opt.master_weights(p), value)
+    assert max(part.numel() for (part,) in eager.pieces(p)) <= limit

@@ -150,7 +150,7 @@ def plan(rehearsal: bool, scratch: Path) -> list[Stage]:
         tune.append("--help")
 
     def bench(model: str, cases: str = "step moving-grads", read: Callable[[str], Record] = read_bench) -> Stage:
-        workload = ["--workload=2x64", "--repeats=1"] if rehearsal else [f"--workload={model}"]
+        workload = ["--workload=2x64", "--repeats=1"] if rehearsal else [f"--workload={model}", "--repeats=21"]
         arguments = [
             "-m",
             "mpt",

@@ -10,6 +10,7 @@ from torch import Tensor
 from mpt.bench import cases
 from mpt.bench.errors import CheckFailed
 from mpt.bench.recipes import LEARNING_RATE, Recipe
+from mpt.kernels.eager import pieces
 
 _STEPS = 2
 # A step moves a weight by about the learning rate, and its decay by 0.2% of that. Rounding differs by less
@@ -50,7 +51,7 @@ def compare(first: Recipe, other: Recipe) -> None:
             ("first moment", first.first_moment(i), other.first_moment(i), _MOMENT_TOLERANCE, 0.0),
         ]
         for what, ours, theirs, rtol, atol in comparisons:
-            if not torch.allclose(ours.float(), theirs.float(), rtol=rtol, atol=atol):
+            if not all(torch.allclose(a.float(), b.float(), rtol=rtol, atol=atol) for a, b in pieces(ours, theirs)):
                 raise CheckFailed(
                     f"{first.name} and {other.name} disagree on {problem.workload.name} in "
                     f"{problem.dtype_name}: after {_STEPS} steps the {what} of tensor {i} differs by "

@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"what to time beside mpt: {', '.join(planning.known())}, or all (default: all but compile)",
     )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
-    parser.add_argument("--repeats", type=int, default=21, metavar="N", help="samples of each step (default: 21)")
+    parser.add_argument("--repeats", type=int, default=11, metavar="N", help="samples of each step (default: 11)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the environment and all samples")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw step and sweep, as .png, .svg or .pdf")
 

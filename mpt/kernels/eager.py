@@ -1,5 +1,7 @@
 """Shared code on torch tensors: for reading or setting one parameter's master, and for a few long units."""
 
+from collections.abc import Iterator
+
 import torch
 
 from mpt.kernels import decisions, formats
@@ -21,6 +23,22 @@ _bind = Binder(
 _read, _write = _bind(formats.read_master), _bind(formats.write_master)
 judge_unit, pack_factor = _bind(decisions.judge_unit), _bind(decisions.pack_factor)
 
+# A CPU's temporaries should stay in its cache, and a GPU's be worth their launches.
+_CPU_PIECE, _GPU_PIECE = 2**18, 2**24
+
+
+def pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Matching views of tensors of one shape, so that working on them needs no temporary of their full size."""
+    first = tensors[0]
+    limit = _CPU_PIECE if first.is_cpu else _GPU_PIECE
+    if first.numel() <= limit:
+        yield tensors
+        return
+    dim = max((d for d in range(first.dim()) if first.shape[d] > 1), key=first.stride)
+    rows = max(1, limit * first.shape[dim] // first.numel())
+    for parts in zip(*(tensor.split(rows, dim) for tensor in tensors), strict=True):
+        yield from pieces(*parts)
+
 
 def _format(extra: torch.Tensor | None) -> int:
     return PLAIN if extra is None else SPLIT if extra.dtype == torch.int16 else FULL
@@ -30,7 +48,10 @@ def read_master(weight: torch.Tensor, extra: torch.Tensor | None) -> torch.Tenso
     """A new fp32 tensor from a weight and its int16 remainder or fp32 copy, if it has one."""
     if extra is None:
         return weight.to(torch.float32, copy=True)
-    return _read(weight.view(torch.int16).int(), extra, DTYPES[weight.dtype], _format(extra))
+    master = torch.empty_like(weight, dtype=torch.float32)
+    for part, bits, rest in pieces(master, weight.view(torch.int16), extra):
+        part.copy_(_read(bits.int(), rest, DTYPES[weight.dtype], _format(extra)))
+    return master
 
 
 def write_master(value: torch.Tensor, weight: torch.Tensor, extra: torch.Tensor | None) -> None:
