@@ -24,21 +24,15 @@ def _parser() -> argparse.ArgumentParser:
     info_parser = commands.add_parser("info", help="show versions, devices and the back end of each")
     info_parser.set_defaults(run=lambda _: print(info.describe()))
 
-    bench_parser = commands.add_parser("bench", help="time mpt beside the stock PyTorch recipe")
-    bench.add_arguments(bench_parser)
-    bench_parser.set_defaults(run=bench.run)
-
-    audit_parser = commands.add_parser("audit", help="read the GPU kernels' machine code, without a GPU")
-    audit.add_arguments(audit_parser)
-    audit_parser.set_defaults(run=audit.run)
-
-    gate_parser = commands.add_parser("gate", help="compare two benchmark or audit files, and fail on a regression")
-    gate.add_arguments(gate_parser)
-    gate_parser.set_defaults(run=gate.run)
-
-    tune_parser = commands.add_parser("tune", help="fill the GPU autotuning cache ahead of time")
-    tune.add_arguments(tune_parser)
-    tune_parser.set_defaults(run=tune.run)
+    for name, module, summary in (
+        ("bench", bench, "time mpt beside the stock PyTorch recipe"),
+        ("audit", audit, "read the GPU kernels' machine code, without a GPU"),
+        ("gate", gate, "compare two benchmark or audit files, and fail on a regression"),
+        ("tune", tune, "fill the GPU autotuning cache ahead of time"),
+    ):
+        command = commands.add_parser(name, help=summary)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
     return parser
 
 

@@ -16,11 +16,10 @@ from mpt.engine.settings import Scalar
 from mpt.flat import FlatBuffer, check_sources, unknown_name
 from mpt.forms import Form, Tensors, limit
 from mpt.kernels import backends
-from mpt.optim.checkpoint import FORMAT_KEY
+from mpt.optim.checkpoint import FORMAT_KEY, check_format
 from mpt.scaler import LossScaler
 
 _FORMAT = 1
-_opaque = torch._disable_dynamo
 
 Named = Mapping[str, torch.Tensor | None]
 
@@ -122,7 +121,7 @@ class MixedPrecisionContext:
             raise RuntimeError("this context is not initialized; call initialize() with the parameters first")
         return self._buffers
 
-    @_opaque
+    @torch._disable_dynamo
     def initialize(self, parameters: torch.Tensor | Mapping[str, torch.Tensor], name: str = "params") -> None:
         """Copies a mapping of names to tensors, or one tensor under `name`, to the masters, and casts them."""
         self._check_open()
@@ -136,7 +135,7 @@ class MixedPrecisionContext:
             warnings.warn(
                 f"{[key for key, view in working.buffer.items() if view.isinf().any()]} have values beyond 65504, "
                 "which are infinite in fp16; use MixedPrecisionConfig.for_bf16()",
-                stacklevel=4,  # past the two wrappers of `_opaque`
+                stacklevel=4,  # past the two wrappers of `_disable_dynamo`
             )
         self._buffers = _Buffers(masters, working)
 
@@ -148,14 +147,14 @@ class MixedPrecisionContext:
         """The live tensor for the forward pass: the same leaf every time, so it may require gradients."""
         return self._ready().working.leaf(name)
 
-    @_opaque
+    @torch._disable_dynamo
     def cast_weights(self) -> None:
         """Rounds every master to its working weight, to nearest even."""
         masters, working = self._ready()
         names = list(masters.leaves)
         operations.copy(working.operand(names), masters.operand(names))
 
-    @_opaque
+    @torch._disable_dynamo
     def prepare_gradients_for_update(self, grads: Tensors) -> tuple[bool, Any]:
         """Returns whether all unscaled gradients are finite, and new fp32 tensors of them in the form given.
 
@@ -175,11 +174,9 @@ class MixedPrecisionContext:
         self._scaler._record(overflow)
         # Not `form.rebuild`: a tensor that serves two parameters needs two copies, so that a clip counts both.
         values = list(map(dict(zip(present, copies, strict=True)).get, range(len(form.values))))
-        if form.keys is not None:
-            return not overflow.item(), dict(zip(form.keys, values, strict=True))
-        return not overflow.item(), values[0] if form.is_single else values
+        return not overflow.item(), form.shaped(values)
 
-    @_opaque
+    @torch._disable_dynamo
     def update_master_weights(
         self, grads: torch.Tensor | Named | None, learning_rate: float | torch.Tensor, name: str = "params"
     ) -> None:
@@ -195,7 +192,7 @@ class MixedPrecisionContext:
         if names:
             operations.descend(held.masters.operand(names), operand, rate)
 
-    @_opaque
+    @torch._disable_dynamo
     def step(
         self, grads: Named, learning_rate: float | torch.Tensor, *, max_grad_norm: float | None = None
     ) -> torch.Tensor:
@@ -236,7 +233,7 @@ class MixedPrecisionContext:
             "loss_scaler": self._scaler.state_dict(),
         }
 
-    @_opaque
+    @torch._disable_dynamo
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads the masters in place and casts them, or raises and changes nothing.
 
@@ -315,8 +312,8 @@ def _check_checkpoint(checkpoint: Any) -> None:
     remedy = "pass the state_dict() of a MixedPrecisionContext"
     if not isinstance(checkpoint, Mapping):
         raise TypeError(f"state_dict is a {type(checkpoint).__name__}; {remedy}")
-    if isinstance(version := checkpoint.get(FORMAT_KEY), int) and version > _FORMAT:
-        raise ValueError(f"the checkpoint has format {version}, and this version reads up to {_FORMAT}; upgrade mpt")
+    if isinstance(version := checkpoint.get(FORMAT_KEY), int):
+        check_format(version, _FORMAT)
     for key, kind in {FORMAT_KEY: int, "dtype": str, "masters": Mapping, "loss_scaler": Mapping}.items():
         if not isinstance(checkpoint.get(key), kind):
             raise ValueError(f"the checkpoint has no valid {key!r}; {remedy}")

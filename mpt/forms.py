@@ -66,7 +66,10 @@ class Form:
 
     def rebuild(self, indices: Sequence[int], results: Sequence[torch.Tensor], partner: "Form | None" = None) -> Any:
         """The results for the `distinct` entries, in the form that was given."""
-        values = [None if place is None else results[place] for place in self.places(indices, partner)]
+        return self.shaped([None if place is None else results[place] for place in self.places(indices, partner)])
+
+    def shaped(self, values: list[Any]) -> Any:
+        """One value for each entry, in the form that was given."""
         if self.is_single:
             return values[0]
         return values if self.keys is None else dict(zip(self.keys, values, strict=True))

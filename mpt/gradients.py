@@ -16,8 +16,6 @@ from mpt.engine.jobs import Operand
 from mpt.engine.scale import check_scale
 from mpt.forms import Form, Tensors, limit
 
-_opaque = torch._disable_dynamo  # `torch.compiler.disable`, without importing the compilers here
-
 # From this order on, a norm rounds to the largest magnitude in fp32. The kernels could not hold much higher ones.
 _AS_GOOD_AS_INFINITE = 2.0**30
 
@@ -37,13 +35,13 @@ def _order(norm_type: Any) -> float:
     return math.inf if order >= _AS_GOOD_AS_INFINITE else order
 
 
-@_opaque
+@torch._disable_dynamo
 def global_norm(grads: Tensors, norm_type: float | str = 2.0) -> torch.Tensor:
     """One 0-dim fp32 norm over everything; 0 for nothing. It is right whenever the true value fits in fp32."""
     return operations.global_norm(_operand(grads), _order(norm_type))
 
 
-@_opaque
+@torch._disable_dynamo
 def norms(grads: Tensors, norm_type: float | str = 2.0) -> torch.Tensor:
     """A 1-D fp32 tensor with each entry's norm, and 0 for `None`."""
     form = Form(grads, "grads")
@@ -68,7 +66,7 @@ def are_gradients_vanishing(grads: Tensors, threshold: float = 1e-7) -> torch.Te
     return global_norm(grads) < threshold
 
 
-@_opaque
+@torch._disable_dynamo
 def clip_by_value(grads: Tensors, max_value: float = 1.0) -> Any:
     """New tensors, clamped to ±`max_value`. A NaN stays one."""
     form = Form(grads, "grads")
@@ -77,7 +75,7 @@ def clip_by_value(grads: Tensors, max_value: float = 1.0) -> Any:
     return form.rebuild(distinct, copies)
 
 
-@_opaque
+@torch._disable_dynamo
 def clip_by_value_(grads: Tensors, max_value: float = 1.0) -> None:
     """`clip_by_value` in place."""
     operations.clip_by_value(_operand(grads), limit(max_value, "max_value"), in_place=True)
@@ -87,7 +85,7 @@ def _clip_each(grads: Operand, max_norm: float, in_place: bool) -> operations.Cl
     return operations.clip_units(grads, None, 1.0, limit(max_norm, "max_norm"), unitwise=False, in_place=in_place)
 
 
-@_opaque
+@torch._disable_dynamo
 def clip_by_norm(grads: Tensors, max_norm: float = 1.0) -> Any:
     """New tensors, each scaled down to an L2 norm of `max_norm` if its own is above that and finite."""
     form = Form(grads, "grads")
@@ -95,13 +93,13 @@ def clip_by_norm(grads: Tensors, max_norm: float = 1.0) -> Any:
     return form.rebuild(distinct, _clip_each(form.operand(distinct), max_norm, in_place=False).copies)
 
 
-@_opaque
+@torch._disable_dynamo
 def clip_by_norm_(grads: Tensors, max_norm: float = 1.0) -> torch.Tensor:
     """`clip_by_norm` in place. Returns a 0-dim bool: whether anything was clipped."""
     return _clip_each(_operand(grads), max_norm, in_place=True).job.batch.any_unit_clipped()
 
 
-@_opaque
+@torch._disable_dynamo
 def clip_by_global_norm(grads: Tensors, max_norm: float = 1.0) -> Any:
     """New tensors, all times `max_norm / norm` if their joint L2 norm is above `max_norm` and finite."""
     form = Form(grads, "grads")
@@ -110,7 +108,7 @@ def clip_by_global_norm(grads: Tensors, max_norm: float = 1.0) -> Any:
     return form.rebuild(distinct, clipped.copies)
 
 
-@_opaque
+@torch._disable_dynamo
 def clip_by_global_norm_(grads: Tensors, max_norm: float = 1.0) -> torch.Tensor:
     """`clip_by_global_norm` in place. Returns a 0-dim bool: whether anything was clipped."""
     clipped = operations.clip_globally(_operand(grads), limit(max_norm, "max_norm"), 2.0, in_place=True)
@@ -132,7 +130,7 @@ def _clip_adaptively(
     return clipped.job.batch.any_unit_clipped() if in_place else form.rebuild(distinct, clipped.copies, weights)
 
 
-@_opaque
+@torch._disable_dynamo
 def clip_adaptive(
     grads: Tensors, params: Tensors, clip_ratio: float = 0.01, *, eps: float = 1e-3, unitwise: bool = True
 ) -> Any:
@@ -144,7 +142,7 @@ def clip_adaptive(
     return _clip_adaptively(grads, params, clip_ratio, eps, unitwise, in_place=False)
 
 
-@_opaque
+@torch._disable_dynamo
 def clip_adaptive_(
     grads: Tensors, params: Tensors, clip_ratio: float = 0.01, *, eps: float = 1e-3, unitwise: bool = True
 ) -> torch.Tensor:
@@ -152,7 +150,7 @@ def clip_adaptive_(
     return _clip_adaptively(grads, params, clip_ratio, eps, unitwise, in_place=True)
 
 
-@_opaque
+@torch._disable_dynamo
 def unscale_(grads: Tensors, scale: float | torch.Tensor) -> torch.Tensor:
     """Divides in place, and returns a 0-dim bool: whether any result is not finite. fp16 loses its small values."""
     if isinstance(scale, torch.Tensor):
@@ -163,7 +161,7 @@ def unscale_(grads: Tensors, scale: float | torch.Tensor) -> torch.Tensor:
     return operations.divide(_operand(grads), divisor, in_place=True)[1]
 
 
-@_opaque
+@torch._disable_dynamo
 def accumulate_(totals: Tensors, grads: Tensors) -> None:
     """`total += grad`, added in fp32 and rounded to nearest even, for any pair of dtypes."""
     form = Form(grads, "grads")
@@ -173,7 +171,7 @@ def accumulate_(totals: Tensors, grads: Tensors) -> None:
     operations.add(targets.operand(distinct), form.operand(distinct))
 
 
-@_opaque
+@torch._disable_dynamo
 def zero_(grads: Tensors) -> None:
     """Clears in place."""
     operations.zero(_operand(grads))
@@ -188,7 +186,7 @@ def _gradients_of(parameters: torch.Tensor | Iterable[torch.Tensor]) -> Operand:
     return Operand(operand.tensors, lambda k: f"the gradient of {operand.name(k)}")
 
 
-@_opaque
+@torch._disable_dynamo
 def clip_grad_norm_(
     parameters: torch.Tensor | Iterable[torch.Tensor],
     max_norm: float,
@@ -210,7 +208,7 @@ def clip_grad_norm_(
     return norm
 
 
-@_opaque
+@torch._disable_dynamo
 def clip_grad_value_(
     parameters: torch.Tensor | Iterable[torch.Tensor], clip_value: float, foreach: bool | None = None
 ) -> None:

@@ -107,38 +107,41 @@ class LossScaler(torch.amp.GradScaler):
         """Divides the optimizer's gradients by the scale, in place, for code that must see them unscaled."""
         if not self._enabled:
             return
-        if _identity(optimizer) in self._stepped:
+        key = _identity(optimizer)
+        if key in self._stepped:
             raise RuntimeError("unscale_() is being called after step(); call it before, or update() first")
-        if _identity(optimizer) in self._overflows:
+        if key in self._overflows:
             raise RuntimeError("unscale_() has already been called on this optimizer since the last update()")
-        self._overflows[_identity(optimizer)] = _unscale_(optimizer, self._beside(optimizer).value)
+        self._overflows[key] = _unscale_(optimizer, self._beside(optimizer).value)
 
     @torch._disable_dynamo
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Steps the optimizer on unscaled gradients, unless they overflowed."""
         if not self._enabled:
             return optimizer.step(*args, **kwargs)
-        if _identity(optimizer) in self._stepped:
+        key = _identity(optimizer)
+        if key in self._stepped:
             raise RuntimeError("step() has already been called since the last update(); call update() first")
         if kwargs.get("closure") is not None or (args and callable(args[0])):
             raise RuntimeError("a closure cannot be used with loss scaling; run it yourself before step()")
         if fused := _fused_within(optimizer):
             result = self._step_fused(optimizer, fused, args, kwargs)
         else:
-            if _identity(optimizer) not in self._overflows:
+            if key not in self._overflows:
                 self.unscale_(optimizer)
-            result = None if self._overflows[_identity(optimizer)].item() else optimizer.step(*args, **kwargs)
-        self._stepped.add(_identity(optimizer))
+            result = None if self._overflows[key].item() else optimizer.step(*args, **kwargs)
+        self._stepped.add(key)
         return result
 
     def _step_fused(self, optimizer: torch.optim.Optimizer, fused: FusedOptimizer, args: Any, kwargs: Any) -> Any:
-        found = self._overflows.get(_identity(optimizer))
+        key = _identity(optimizer)
+        found = self._overflows.get(key)
         fused._scaling.update({"scale": self._beside(optimizer).value} if found is None else {"overflow": found})
         try:
             result = optimizer.step(*args, **kwargs)
         finally:
             fused._scaling.clear()
-        self._overflows[_identity(optimizer)] = fused.step_skipped
+        self._overflows[key] = fused.step_skipped
         return result
 
     @torch._disable_dynamo

@@ -7,8 +7,8 @@ from pathlib import Path
 import mpt
 from mpt.audit import limits, report
 from mpt.audit.scenarios import SCENARIOS
-from mpt.bench.command import check_writable
 from mpt.bench.errors import CheckFailed, UsageError
+from mpt.outputs import check_writable, writing
 
 TARGETS = ("sm_80", "sm_90", "sm_100", "gfx942")  # the stand-in driver's, which cannot be imported without Triton
 
@@ -60,10 +60,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     broken = limits.broken(readings[limits.TARGET]) if limits.TARGET in readings else []
     if arguments.json:
-        try:
+        with writing(arguments.json):
             arguments.json.write_text(report.to_json(versions, readings, broken), encoding="utf-8")
-        except OSError as error:
-            raise UsageError(f"cannot write {arguments.json}: {error.strerror}") from error
     if broken:
         raise CheckFailed("\n  ".join([f"limits are broken on {limits.TARGET}:", *broken]))
     if limits.TARGET in readings:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from mpt.audit.readings import BlockPath, TargetReading
+from mpt.tables import aligned
 
 FORMAT = "mpt-audit"
 # Goes up when a field is removed or changes its meaning. Readers ignore fields that they do not know.
@@ -18,9 +19,7 @@ late: loads issued after the block's arithmetic has begun."""
 
 def _table(rows: Sequence[Sequence[object]]) -> str:
     """A column of names, then numbers."""
-    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in cells)
+    return aligned([["-" if cell is None else str(cell) for cell in row] for row in rows], left=(0,))
 
 
 def _cells(path: BlockPath | None) -> list[object]:

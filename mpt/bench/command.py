@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import argparse
 import gc
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -18,6 +17,7 @@ from mpt.bench.planning import Plan
 from mpt.bench.results import LeftOut, Result, write_json
 from mpt.bench.workloads import Problem
 from mpt.kernels import backends
+from mpt.outputs import check_writable, writing
 
 CASES = {
     "step": "the whole step",
@@ -99,8 +99,12 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"\n{notes}")
     if any(result.metric == "seconds" for result in results):
         print(f"\n{report.LEGEND}")
-    _write(arguments.json, lambda path: write_json(path, environment, results, left_out))
-    _write(arguments.plot, lambda path: plot.write(path, heading, results))
+    if arguments.json:
+        with writing(arguments.json):
+            write_json(arguments.json, environment, results, left_out)
+    if arguments.plot:
+        with writing(arguments.plot):
+            plot.write(arguments.plot, heading, results)
 
 
 def _plan(
@@ -129,14 +133,6 @@ def _plan(
 
 def _left_out(problem: Problem, reasons: dict[str, str]) -> list[LeftOut]:
     return [LeftOut(name, problem.workload.name, problem.dtype_name, reason) for name, reason in reasons.items()]
-
-
-def _write(path: Path | None, write: Callable[[Path], None]) -> None:
-    if path:
-        try:
-            write(path)
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _measure(plan: Plan, repeats: int) -> list[Result]:
@@ -168,13 +164,3 @@ def _device(name: str | None) -> torch.device:
         cause = str(error).partition("\n")[0]
         raise UsageError(f"cannot use --device {name} (`mpt info` lists the devices): {cause}") from error
     return device
-
-
-def check_writable(path: Path, flag: str = "--json") -> None:
-    """Fails now rather than after the run, and leaves an existing file as it is."""
-    if path.is_dir():
-        raise UsageError(f"{flag} {path} is a directory; name a file")
-    if not path.parent.is_dir():
-        raise UsageError(f"{flag} {path}: the directory {path.parent} does not exist; create it first")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise UsageError(f"{flag} {path} cannot be written; choose another place")

@@ -9,6 +9,7 @@ from mpt.bench.cases import SWEEP, TIMED_CASES
 from mpt.bench.phases import KERNELS
 from mpt.bench.results import BANDWIDTH, LeftOut, Result, against_mpt
 from mpt.bench.toolkit import FUNCTIONS
+from mpt.tables import aligned
 
 _NOTHING = "-"
 _COLUMNS = ["recipe", "median ms", "spread", "MB moved", "GB/s", "share", "launches", "peak MiB", "vs mpt"]
@@ -122,10 +123,4 @@ def _pairs(results: Sequence[Result], left: str, right: str) -> list[tuple[Resul
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
     """Two columns of names, then numbers. Empty if there are no rows."""
-    if not rows:
-        return ""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return "\n".join(
-        "  ".join(cell.ljust(widths[i]) if i < 2 else cell.rjust(widths[i]) for i, cell in enumerate(row))
-        for row in [header, *rows]
-    )
+    return aligned([header, *rows], left=(0, 1)) if rows else ""

@@ -149,7 +149,7 @@ class Job:
     def aimed_at(self, operands: Mapping[int, Operand]) -> Iterator[list[torch.Tensor]]:
         """Points the batch at the operands, through copies where layouts differ. Gives the new tensors, if any."""
         self._check_memory(operands)
-        staged = {column: list(operands[column].tensors) for column, _ in dict(self._copied).items()}
+        staged = {column: list(operands[column].tensors) for column in dict(self._copied)}
         for column, index in self._copied:
             staged[column][index] = tensors.copy_as(staged[column][index], self._layouts[index])
         if self._task.copies:

@@ -11,7 +11,7 @@ import torch
 from mpt.engine import transfer
 from mpt.engine.ledger import Ledger
 from mpt.engine.ranks import Share
-from mpt.engine.units import Cut, Units, segment_reduce
+from mpt.engine.units import Cut, Units, segment_reduce, starts
 from mpt.kernels.backends import backend_for
 from mpt.kernels.layout import (
     CHUNK,
@@ -63,7 +63,7 @@ class Part:
         facts = [(entry.numel, entry.group, entry.position, entry.units.length, entry.noise) for entry in entries]
         host[:, [NUMEL, GROUP, INDEX, UNIT, NOISE]] = np.array(facts, np.int64).reshape(-1, 5)
         self._chunks = chunks = -(-host[order, NUMEL] // CHUNK)
-        host[order, FIRST_CHUNK] = np.cumsum(chunks) - chunks
+        host[order, FIRST_CHUNK] = starts(chunks)[:-1]
         self.units = Units(host, [entry.units for entry in entries], device)
         self.rows = transfer.Mirror(host, device)
         self.settings = transfer.Mirror(np.zeros((groups, 2 * SETTINGS), np.int64), device)
@@ -88,7 +88,7 @@ class Part:
 
     @functools.cached_property
     def _row_segments(self) -> tuple[torch.Tensor, torch.Tensor]:
-        offsets, places = np.concatenate([[0], np.cumsum(self._chunks)]), np.argsort(self._order)
+        offsets, places = starts(self._chunks), np.argsort(self._order)
         return transfer.to_device(offsets, self.device), transfer.to_device(places, self.device)
 
     def reduce_rows(self, values: torch.Tensor, how: str) -> torch.Tensor:

@@ -48,7 +48,7 @@ def segment_reduce(values: torch.Tensor, how: str, offsets: torch.Tensor) -> tor
     return torch.segment_reduce(values.contiguous(), how, offsets=offsets, unsafe=True, initial=0)
 
 
-def _starts(counts: np.ndarray) -> np.ndarray:
+def starts(counts: np.ndarray) -> np.ndarray:
     """Where each run begins, and then where the last one ends."""
     return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
 
@@ -58,22 +58,22 @@ class Units:
 
     def __init__(self, rows: np.ndarray, cuts: Sequence[Cut], device: torch.device) -> None:
         counts = np.array([cut.number if cut.length or cut.groups else 0 for cut in cuts], np.int64)
-        rows[:, FIRST_UNIT], rows[:, FIRST_PIECE] = _starts(counts)[:-1], ABSENT
+        rows[:, FIRST_UNIT], rows[:, FIRST_PIECE] = starts(counts)[:-1], ABSENT
         self.factors = torch.ones(counts.sum() + 1, dtype=torch.float32, device=device)
 
         long = np.flatnonzero(np.array([cut.length > CHUNK or bool(cut.groups) for cut in cuts], bool) & (counts > 0))
         counts = counts[long]
-        first_pieces = _starts(-(-rows[long, NUMEL] // CHUNK) + counts)
+        first_pieces = starts(-(-rows[long, NUMEL] // CHUNK) + counts)
         rows[long, FIRST_PIECE], piece_count = first_pieces[:-1], int(first_pieces[-1])
         self.pieces = torch.empty((piece_count, PIECES), dtype=torch.float64, device=device)
         self.has_long = len(long) > 0
         if self.has_long:
             owners = np.repeat(long, counts)
-            own, unit = rows[owners], np.arange(len(owners)) - np.repeat(_starts(counts)[:-1], counts)
+            own, unit = rows[owners], np.arange(len(owners)) - np.repeat(starts(counts)[:-1], counts)
             begins = own[:, FIRST_PIECE] + unit * own[:, UNIT] // CHUNK + unit
             segments = np.concatenate([*(begins + k * piece_count for k in range(PIECES)), [PIECES * piece_count]])
             filled = np.flatnonzero(rows[long, NUMEL])  # an empty shard has no chunk, and nothing left of its norm
-            row_segments = np.append(_starts(counts)[filled], len(owners))
+            row_segments = np.append(starts(counts)[filled], len(owners))
             tables = (segments, own[:, GROUP], own[:, FIRST_UNIT] + unit, row_segments, rows[long[filled], FIRST_CHUNK])
             self._tables = [transfer.to_device(np.ascontiguousarray(table), device) for table in tables]
             order = (group for cut in cuts for group in cut.groups)  # also of those that have no unit on this rank

@@ -11,6 +11,7 @@ from mpt.gate import audits, files, report, timings
 from mpt.gate.audit_json import Audit
 from mpt.gate.findings import FAILING, Comparison
 from mpt.gate.runs import Run
+from mpt.outputs import writing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,10 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
     comparison = compare(arguments.base, arguments.new, arguments.threshold)
     print(report.terminal(comparison), flush=True)
     if target:
-        try:
+        with writing(target):
             target.write_text(report.markdown(comparison), encoding="utf-8")
-        except OSError as error:
-            raise UsageError(f"cannot write {target}: {error.strerror}") from error
     if comparison.count(*FAILING):
         raise CheckFailed(f"{arguments.new} is worse than {arguments.base}")
     if not comparison.is_judged:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from mpt.gate.findings import FAILING, Comparison, Finding, Verdict
+from mpt.tables import aligned
 
 _ORDER = list(Verdict)
 _COUNTED_AS = {Verdict.WORSE: "worse", Verdict.VANISHED: "vanished"}
@@ -39,14 +40,7 @@ def _warnings(comparison: Comparison) -> list[str]:
 
 
 def terminal(comparison: Comparison) -> str:
-    rows = _rows(comparison)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = "\n".join(
-        "  ".join(
-            cell.rjust(widths[k]) if 1 <= k <= 3 else cell.ljust(widths[k]) for k, cell in enumerate(row)
-        ).rstrip()
-        for row in rows
-    )
+    table = aligned(_rows(comparison), left=(0, 4, 5))
     warnings = "\n".join(f"Warning: {warning}" for warning in _warnings(comparison))
     return "\n\n".join(filter(None, [comparison.rule, table, warnings, summary(comparison)]))
 

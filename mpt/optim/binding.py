@@ -98,12 +98,10 @@ class Binding:
         self._params = [member.param for member in self._members]
         needs = [need_of(member, plans[member.group]) for member in self._members]
         clamps = any(plan.clamps for plan in plans)  # then all do, with no limit if need be, in one launch
-        noise = _noise_numbers(everyone, plans)
-        entries = [
-            _entry(member, plans[member.group], clamps)._replace(noise=noise[member.position])
-            for member in self._members
-        ]
-        ranks = Ranks([_share(member, plans[member.group]) for member in everyone], shard_group)
+        shares = {member.position: _share(member, plans[member.group]) for member in everyone}
+        noise = _noise_numbers(shares)
+        entries = [_entry(m, plans[m.group], clamps, shares[m.position], noise[m.position]) for m in self._members]
+        ranks = Ranks(list(shares.values()), shard_group)
         home = everyone[0].weight.device if everyone else torch.device("cpu")
         with torch.inference_mode(False):
             self.batch = Batch(entries, len(groups), ledger, home, ranks)
@@ -213,7 +211,7 @@ class Binding:
         self._state.mark_written()
 
 
-def _entry(member: Member, plan: Plan, clamps: bool) -> Entry:
+def _entry(member: Member, plan: Plan, clamps: bool, share: Share, noise: int) -> Entry:
     param = member.param
     grad_dtype = param.grad.dtype if param.grad is not None else param.grad_dtype or param.dtype
     weight = DTYPES[param.dtype]
@@ -225,22 +223,19 @@ def _entry(member: Member, plan: Plan, clamps: bool) -> Entry:
     gauge = Gauge(grad, UNITS, clamps, weight) if plan.by_units else Gauge(grad, SQUARES, clamps)
     units = cut_into_units(param) if plan.by_units else Cut()
     local = member.weight
-    return Entry(
-        local.device, variant, gauge, local.numel(), member.group, member.position, units, _share(member, plan)
-    )
+    return Entry(local.device, variant, gauge, local.numel(), member.group, member.position, units, share, noise)
 
 
-def _noise_numbers(everyone: list[Member], plans: list[Plan]) -> dict[int, int]:
+def _noise_numbers(shares: dict[int, Share]) -> dict[int, int]:
     """By position: a number that a parameter's replicas share, and its shards do not.
 
     Ranks of a shard group list different parameters, so the replicated ones are counted among themselves.
     """
     replicated = count(-1, -1)
     numbers = {}
-    for member in everyone:
-        spread, is_replicated = _share(member, plans[member.group])
-        number = next(replicated) if is_replicated else member.position
-        numbers[member.position] = number ^ (spread.shard_number() << 18 if spread else 0)
+    for position, (spread, is_replicated) in shares.items():
+        number = next(replicated) if is_replicated else position
+        numbers[position] = number ^ (spread.shard_number() << 18 if spread else 0)
     return numbers
 
 

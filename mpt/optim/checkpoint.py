@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from mpt.engine import tensors
 from mpt.optim.options import Group, Member, Plan, members
-from mpt.optim.state import EXTRA_DTYPES, Need, Store, Values, check_value, extra_of
+from mpt.optim.state import EXTRA_DTYPES, Need, Store, Values, check_value, extra_of, narrowed
 from mpt.optim.watch import State
 
 # The version stands in every parameter group, the one place where distributed checkpoints keep extra keys.
@@ -16,6 +16,11 @@ FORMAT_KEY, FORMAT = "mpt_format", 1
 
 # How state is stored is the choice of the optimizer that loads, not of the one that saved.
 _KEPT_OPTIONS = ("master", "state_dtype", "replicated", FORMAT_KEY, "param_names")
+
+
+def check_format(version: int, newest: int) -> None:
+    if version > newest:
+        raise ValueError(f"the checkpoint has format {version}, and this version reads up to {newest}; upgrade mpt")
 
 
 def exported(state: Values) -> Values:
@@ -41,10 +46,7 @@ def merge_groups(
         )
     merged = []
     for mine, theirs in zip(own, saved, strict=True):
-        if theirs.get(FORMAT_KEY, 0) > FORMAT:
-            raise ValueError(
-                f"the checkpoint has format {theirs[FORMAT_KEY]}, and this version reads up to {FORMAT}; upgrade mpt"
-            )
+        check_format(theirs.get(FORMAT_KEY, 0), FORMAT)
         if odd := [f"no {key!r}" for key in required if key not in theirs] + [repr(k) for k in foreign if k in theirs]:
             raise ValueError(
                 f"the checkpoint has {odd[0]}, so it is from another kind of optimizer; "
@@ -93,8 +95,8 @@ def read_state(own: list[Group], current: Any, checkpoint: dict[str, Any], plans
 def _complete(member: Member, saved: Values, plan: Plan) -> None:
     if member.param.is_meta:
         raise ValueError(f"{member.name} is on the meta device; give it memory before loading its state")
-    if getattr(saved.get("remainder"), "dtype", None) == torch.int32:
-        saved["remainder"] = saved["remainder"].short()
+    if "remainder" in saved:
+        saved["remainder"] = narrowed("remainder", saved["remainder"])
     for key, dtype in EXTRA_DTYPES.items():
         if key in saved and getattr(saved[key], "dtype", None) != dtype:
             del saved[key]  # cast on its way through a torch optimizer, which did not keep it up to date

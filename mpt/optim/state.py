@@ -40,8 +40,8 @@ def need_of(member: Member, plan: Plan) -> Need:
     return Need(member, dtypes, tensors.layout_of(member.weight, plan.by_units))
 
 
-def _narrowed(key: str, value: Any) -> Any:
-    """Undoes `checkpoint.exported` for `ZeroRedundancyOptimizer`, which puts saved state in place by itself."""
+def narrowed(key: str, value: Any) -> Any:
+    """Undoes `checkpoint.exported`. Not only on loading: `ZeroRedundancyOptimizer` puts state in place by itself."""
     return value.short() if key == "remainder" and getattr(value, "dtype", None) == torch.int32 else value
 
 
@@ -50,7 +50,7 @@ def extra_of(param: torch.Tensor, state: Values) -> torch.Tensor | None:
     keys = {torch.bfloat16: ("remainder", "master"), torch.float16: ("master",)}.get(param.dtype, ())
     for key in keys:
         # In another dtype it has been through torch's `load_state_dict`, which casts, and means nothing.
-        if isinstance(extra := _narrowed(key, state.get(key)), torch.Tensor) and extra.dtype == EXTRA_DTYPES[key]:
+        if isinstance(extra := narrowed(key, state.get(key)), torch.Tensor) and extra.dtype == EXTRA_DTYPES[key]:
             return extra
     return None
 
@@ -177,7 +177,7 @@ class Store:
 
 
 def _fill(view: torch.Tensor, key: str, param: torch.Tensor, value: Any) -> None:
-    value = _narrowed(key, value)
+    value = narrowed(key, value)
     if key in EXTRA_DTYPES and getattr(value, "dtype", None) != view.dtype:
         value = param if key == "master" else None
     if isinstance(value, torch.Tensor):

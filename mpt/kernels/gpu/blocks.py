@@ -152,6 +152,11 @@ def pairwise_sum(sums: Lanes) -> Lanes:
     return tl.sum(sums, 1)
 
 
+def add_up(sums: Lanes) -> Lanes:
+    """`pairwise_sum` of one row."""
+    return tl.sum(pairwise_sum(tl.reshape(sums, (1, sums.shape[0]))))
+
+
 def load_tuple(pointer: Lanes, count: Const) -> Several:
     values: Several = ()
     for k in tl.static_range(count):

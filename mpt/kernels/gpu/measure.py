@@ -12,11 +12,11 @@ from mpt.kernels.gpu.blocks import (
     RAGGED,
     STREAMED,
     WIDE,
+    add_up,
     extent,
     load,
     load_settings,
     misalignment,
-    pairwise_sum,
 )
 from mpt.kernels.gpu.jit import Kernel
 from mpt.kernels.gpu.passes import Pass, Setting
@@ -88,10 +88,6 @@ def add_tile(carried: Several, stored: Lanes, kind: Const, operands: Several) ->
             size = tl.minimum(size, operands[0], propagate_nan=tl.PropagateNan.ALL) * operands[1]
             clamped += size * size
     return sums, peaks, clamped
-
-
-def add_up(sums: Lanes) -> Lanes:
-    return tl.sum(pairwise_sum(tl.reshape(sums, (1, SUMS))))
 
 
 def sweep(chunk: Several, kind: Const, operands: Several, access: Const) -> Several:

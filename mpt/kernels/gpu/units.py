@@ -15,6 +15,7 @@ from mpt.kernels.gpu.blocks import (
     RAGGED,
     VECTOR,
     WIDE,
+    add_up,
     extent,
     load_settings,
     load_tuple,
@@ -154,9 +155,7 @@ def sweep_units(work: Several, shape: Several) -> Several:
             for k in tl.static_range(PIECES):
                 tl.store(pieces + (first_unit + unit) * PIECES + k, sums[k], begins < ends)
         done += LANES // shape[0]
-    return tl.sum(pairwise_sum(tl.reshape(raw, (1, raw.shape[0])))), tl.sum(
-        pairwise_sum(tl.reshape(clipped, (1, raw.shape[0])))
-    )
+    return add_up(raw), add_up(clipped)
 
 
 def measure_chunk(row: Several, start: Lanes, count: Lanes, s: Several, pieces: Lanes, factors: Lanes) -> Several:
