@@ -43,6 +43,15 @@ host_logic = pytest.mark.backends("cpu", "cuda")
 each_format = formats(*FORMATS)
 each_16_bit_format = formats("bf16-split", "bf16-full", "fp16-full")
 each_dtype = cases("dtype", {"fp32": FP32, "bf16": BF16, "fp16": FP16})
+each_torch_namesake = cases(
+    ("name", "options"),
+    {
+        "sgd": ("SGD", {}),
+        "damped-sgd": ("SGD", dict(momentum=0.9, dampening=0.5)),
+        "amsgrad": ("Adam", dict(amsgrad=True, betas=(0.9, 0.3), weight_decay=0.1)),
+        "adamw": ("AdamW", dict(weight_decay=0.1)),
+    },
+)
 
 
 def parameter(values, device, dtype=FP32, *, grad=None, grad_dtype=None):

@@ -19,7 +19,9 @@ from tests.helpers import (
     assert_ulps,
     bits,
     cases,
+    each_dtype,
     each_format,
+    each_torch_namesake,
     parameter,
     parameters_of,
     set_grad,
@@ -159,16 +161,8 @@ def test_another_model_is_refused():
 # torch.optim
 
 
-@cases("dtype", {"fp32": FP32, "bf16": BF16, "fp16": FP16})
-@cases(
-    ("name", "options"),
-    {
-        "sgd": ("SGD", {}),
-        "damped-sgd": ("SGD", dict(momentum=0.9, dampening=0.5)),
-        "amsgrad": ("Adam", dict(amsgrad=True, betas=(0.9, 0.3), weight_decay=0.1)),
-        "adamw": ("AdamW", dict(weight_decay=0.1)),
-    },
-)
+@each_dtype
+@each_torch_namesake
 def test_a_run_goes_to_torch_and_comes_back(dtype, name, options):
     model, opt = trained(dtype, name=name, lr=0.1, **options)
 

@@ -20,6 +20,7 @@ from tests.helpers import (
     clones,
     each_16_bit_format,
     each_format,
+    each_torch_namesake,
     formats,
     host_logic,
     parameter,
@@ -208,15 +209,7 @@ def test_converting_between_masters_keeps_the_fp32_value(device, order, saved, l
 
 
 @host_logic
-@cases(
-    ("name", "options"),
-    {
-        "sgd": ("SGD", {}),
-        "damped-sgd": ("SGD", dict(momentum=0.9, dampening=0.5)),
-        "amsgrad": ("Adam", dict(amsgrad=True, betas=(0.9, 0.3), weight_decay=0.1)),
-        "adamw": ("AdamW", dict(weight_decay=0.1)),
-    },
-)
+@each_torch_namesake
 def test_a_run_begun_with_torch_continues(device, name, options):
     theirs = getattr(torch.optim, name)(random_parameters(device), lr=0.1, **options)
     train(theirs, 1, 2)

@@ -140,8 +140,8 @@ def arguments_for_pytest(*selection: str, parallel: bool = False) -> list[str]:
 def plan(rehearsal: bool, scratch: Path) -> list[Stage]:
     """A rehearsal has the same stages, each on as much as runs quickly without a GPU."""
     device = "cpu" if rehearsal else "cuda"
-    suite = ["--backend=cuda", "--ignore=tests/test_gpu.py", "tests"]
-    gpu_only = [f"--backend={device}", "tests/test_gpu.py"]
+    suite = ["--backend=cuda", "--ignore=tests/gpu", "tests"]
+    gpu_only = [f"--backend={device}", "tests/gpu"]
     huge = [f"--backend={device}", "-m", "slow", "tests/test_layouts.py"]
     tune = ["-m", "mpt", "tune"]
     if rehearsal:
