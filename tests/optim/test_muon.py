@@ -97,9 +97,12 @@ def test_other_weights_follow_torch(device, dtype):
 @host_logic
 def test_clip_maximize_and_a_tensor_rate(device):
     params = random_parameters(device, BF16, SHAPES)
-    options = {"lr": torch.tensor(0.02), "adjust_lr_fn": "spectral_unclamped"}
-    ours = mpt.Muon(params, max_grad_norm=1.0, maximize=True, **options)
-    assert_same_updates(ours, torch.optim.Muon(in_fp32(params), **options))
+    ours = mpt.Muon(params, torch.tensor(0.02), adjust_lr_fn="spectral_unclamped", max_grad_norm=1.0, maximize=True)
+    # torch 2.11 lacks this adjustment. It is the default one, sqrt(max(1, rows / columns)), without the floor.
+    gains = [min(1, p.shape[0] / p.shape[1]) ** 0.5 for p in params]
+    twins = zip(in_fp32(params), gains, strict=True)
+    groups = [{"params": [twin], "lr": 0.02 * gain, "weight_decay": 0.1 / gain} for twin, gain in twins]
+    assert_same_updates(ours, torch.optim.Muon(groups))
 
 
 @host_logic
