@@ -1,4 +1,4 @@
-"""Runs everything that needs a GPU, most valuable results first, in under eight minutes.
+"""Runs everything that needs a GPU, most valuable results first, in under ten minutes.
 
 It installs nothing. Exit status: 0 fine, 1 a check failed or ran out of time, 2 it cannot run here.
 """
@@ -118,6 +118,25 @@ def read_startup(text: str) -> Record:
     return {"verdicts": {"seconds_left_of_10": {"measured": left, "at_least": 0, "met": left >= 0}}, "bench": document}
 
 
+def read_timings(text: str) -> Record:
+    """The file of `tools.time_modes`, and its medians. They have no targets."""
+    document = json.loads(text)
+    timings = [
+        {
+            "name": " ".join(result[key] for key in ("case", "dtype", "recipe")),
+            "seconds": result["median"],
+            "bytes_per_second": _rate(result) if result["bytes_moved"] else None,
+        }
+        for result in document["results"]
+    ]
+    return {"timings": timings, "bench": document}
+
+
+def _read_rehearsed_timings(text: str) -> Record:
+    """Keeps only the names. The output may stay, because it holds no times."""
+    return {"timings": [dict.fromkeys(timing) | {"name": timing["name"]} for timing in read_timings(text)["timings"]]}
+
+
 def _rate(result: Record) -> float:
     return result["bytes_moved"] / result["median"]
 
@@ -166,6 +185,13 @@ def plan(rehearsal: bool, scratch: Path) -> list[Stage]:
         ]
         return Stage(f"bench {model}", 40, arguments, partial(_read_rehearsed, read) if rehearsal else read)
 
+    def modes(name: str, seconds: float, *tables: str) -> Stage:
+        workload = ["--workload=tiny", "--repeats=1"] if rehearsal else ["--workload=gpt2-small", "--repeats=11"]
+        arguments = ["-m", "tools.time_modes", *workload, f"--device={device}", f"--json={FILE}", "--only", *tables]
+        # Untuned, because a search may take 4 s for each of some twenty kernels.
+        untuned = {"MPT_AUTOTUNE": "0"}
+        return Stage(name, seconds, arguments, _read_rehearsed_timings if rehearsal else read_timings, untuned)
+
     # What is tuned while several processes share the GPU must not reach the user's cache.
     sharing = {"XDG_CACHE_HOME": str(scratch), "OMP_NUM_THREADS": "1"}
     return [
@@ -177,6 +203,8 @@ def plan(rehearsal: bool, scratch: Path) -> list[Stage]:
         bench("gpt2-small"),
         bench("gpt2-medium"),
         replace(bench("8x16777216", "startup", read_startup), name="first step"),
+        modes("host and recipes", 45, "host", "in-backward", "muon"),
+        modes("formats", 75, "bf16", "fp16", "fp32"),
     ]
 
 
@@ -245,6 +273,10 @@ def _summary(record: Record) -> str:
         figure = "not measured" if verdict["measured"] is None else f"{verdict['measured']:.3f}"
         word = {True: ", met", False: ", MISSED", None: ""}[verdict["met"]]
         lines.append(f"{name.replace('_', ' ')}: {figure} (at least {verdict['at_least']}{word})")
+    for timing in record.get("timings", ()):
+        figure = "not measured" if timing["seconds"] is None else f"{timing['seconds'] * 1e3:.3f} ms"
+        rate = f", {timing['bytes_per_second'] / 1e9:.0f} GB/s" if timing["bytes_per_second"] else ""
+        lines.append(f"{timing['name']}: {figure}{rate}")
     if record["status"] != "passed" and not record.get("failures") and not record.get("verdicts"):
         lines += record["output"].strip().splitlines()[-3:]
     return "\n    ".join(lines)

@@ -114,10 +114,9 @@ def timm_in_fp32(problem: Problem, foreach: bool) -> recipes.Recipe:
     return recipe
 
 
-def contest(title: str, contenders: dict[str, recipes.Recipe], repeats: int) -> None:
-    """Checks that all agree with the first, and prints their times over its."""
-    first = next(iter(contenders.values()))
-    problem, gradients, trials = first.problem, cases.Gradients(first.problem), {}
+def warm_up(contenders: Mapping[str, recipes.Recipe]) -> dict[str, timing.Trial]:
+    """Gives all the same two steps, and returns what times their further ones."""
+    gradients, trials = cases.Gradients(next(iter(contenders.values())).problem), {}
     for name, recipe in contenders.items():
         for weight in recipe.weights:
             weight.grad = torch.empty_like(weight)
@@ -125,12 +124,25 @@ def contest(title: str, contenders: dict[str, recipes.Recipe], repeats: int) -> 
         for _ in range(2):
             trial.prepare()
             trial.run()
-    for index, start in enumerate(problem.weights()):
+    return trials
+
+
+def check_agreement(title: str, contenders: Mapping[str, recipes.Recipe]) -> None:
+    """Exits unless all have moved their weights as the first has."""
+    first = next(iter(contenders.values()))
+    for index, start in enumerate(first.problem.weights()):
         ours = first.master(index)
+        limit = TOLERANCE * distance(ours, start.detach())
         for name, recipe in contenders.items():
-            if distance(ours, recipe.master(index)) > TOLERANCE * distance(ours, start.detach()):
+            if not distance(ours, recipe.master(index)) <= limit:  # a NaN disagrees too
                 sys.exit(f"{title}: {name} disagrees in tensor {index}")
-    samples = timing.interleave(trials, problem.device, repeats, title)
+
+
+def contest(title: str, contenders: dict[str, recipes.Recipe], repeats: int) -> None:
+    """Checks that all agree with the first, and prints their times over its."""
+    trials = warm_up(contenders)
+    check_agreement(title, contenders)
+    samples = timing.interleave(trials, next(iter(contenders.values())).problem.device, repeats, title)
     medians = {name: statistics.median(times) for name, times in samples.items()}
     for name, median in medians.items():
         spread = f"{min(samples[name]) * 1e3:.1f} to {max(samples[name]) * 1e3:.1f}"

@@ -6,7 +6,7 @@ import select
 
 import pytest
 
-from tools import gpu_check
+from tools import gpu_check, time_modes
 from tools.gpu_check import FILE, Stage
 
 
@@ -95,7 +95,7 @@ def test_a_half_written_outcome_is_left_out():
 def bench_file(stock_seconds, copy_bytes):
     rows = [("step", "mpt", 1.0, 28), ("step", "stock", stock_seconds, 52), ("bandwidth", "copy", 1.0, copy_bytes)]
     keys = ("case", "recipe", "median", "bytes_moved")
-    return json.dumps({"results": [dict(zip(keys, row, strict=True)) for row in rows if row[-1]]})
+    return json.dumps({"results": [dict(zip(keys, row, strict=True), dtype="bf16") for row in rows if row[-1]]})
 
 
 def writing(text, read):
@@ -116,20 +116,38 @@ def test_unreadable_results_fail_their_stage(check):
     assert check(writing("{", gpu_check.read_bench))[2] == ["failed"]
 
 
-def test_the_plan_fits_in_eight_minutes_and_a_rehearsal_has_all_its_stages(tmp_path):
+def test_the_plan_fits_in_ten_minutes_and_a_rehearsal_has_all_its_stages(tmp_path):
     real, rehearsed = gpu_check.plan(False, tmp_path), gpu_check.plan(True, tmp_path)
-    assert sum(stage.seconds for stage in real) <= 8 * 60 - 15
+    assert sum(stage.seconds for stage in real) <= 10 * 60 - 15
     assert [stage.name for stage in rehearsed] == [stage.name for stage in real]
 
 
-def test_a_rehearsal_is_marked_and_keeps_no_figure(tmp_path, monkeypatch):
-    stage = writing(bench_file(1.2345, 31), gpu_check.plan(True, tmp_path)[-2].read)
+def test_the_plan_times_every_table_of_the_modes(tmp_path):
+    commands = [stage.arguments for stage in gpu_check.plan(False, tmp_path) if "tools.time_modes" in stage.arguments]
+    tables = [table for command in commands for table in command[command.index("--only") + 1 :]]
+    assert sorted(tables) == sorted(time_modes.TABLES)
+
+
+def test_timings_are_kept_and_shown(check, capsys):
+    status, report, _ = check(writing(bench_file(2.0, 31e9), gpu_check.read_timings))
+    assert status == 0
+    assert report["stages"][0]["timings"][1] == {"name": "step bf16 stock", "seconds": 2.0, "bytes_per_second": 26.0}
+    assert "bandwidth bf16 copy: 1000.000 ms, 31 GB/s" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["bench gpt2-medium", "host and recipes", "formats"])
+def test_a_rehearsal_is_marked_and_keeps_no_figure(tmp_path, monkeypatch, capsys, name):
+    (read,) = (stage.read for stage in gpu_check.plan(True, tmp_path) if stage.name == name)
+    stage = writing(bench_file(1.2345, 31), read)
     monkeypatch.setattr(gpu_check, "plan", lambda *_: [stage])
     monkeypatch.setenv("OUT", str(tmp_path))
     assert gpu_check.main(["--rehearse"]) == 0
     text = (tmp_path / "gpu-check-rehearsal.json").read_text()
     assert json.loads(text)["rehearsal"] is True
     assert "1.2345" not in text
+    shown = capsys.readouterr().out.splitlines()[1:-1]
+    assert shown
+    assert all(": not measured" in line for line in shown)
 
 
 def test_a_report_that_cannot_be_written_is_status_2_at_once(tmp_path, capsys):

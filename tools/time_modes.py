@@ -1,0 +1,156 @@
+"""Times what `mpt bench` leaves out, on a GPU if there is one: `python -m tools.time_modes`.
+
+The tables are AdamW in every format of master and moments, for each dtype of the weights; the host's time for a step;
+`in_backward()`; and Muon. The contenders of one table are checked against each other and timed in turn.
+"""
+
+import argparse
+import gc
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import mpt
+from mpt.bench import bandwidth, cases, recipes, timing, workloads
+from mpt.bench.results import BANDWIDTH, Result, write_json
+from mpt.bench.workloads import Problem, Workload
+from mpt.reporting.environment import describe_device, environment
+from tools.time_recipes import Ours, stock
+from tools.time_rules import check_agreement, warm_up
+
+TINY = Workload("tiny", ((48, 16), (48,), (16, 64), (16,)))
+# For each dtype of the weights: the masters that it can have, each with the bytes of a weight and its master.
+MASTERS = {"bf16": {"split": 4, "fp32": 6, "none": 2}, "fp16": {"fp32": 6, "none": 2}, "fp32": {"auto": 4}}
+MOMENTS = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
+
+Trials = Mapping[tuple[str, str], timing.Trial]  # by case and recipe
+
+
+def timed(problem: Problem, trials: Trials, repeats: int, clock: torch.device | None = None) -> list[Result]:
+    """By the clock of the problem's device, unless another is given."""
+    samples = timing.interleave(trials, clock or problem.device, repeats, problem.workload.name)
+    return [Result.of(problem, case, recipe, "seconds", times) for (case, recipe), times in samples.items()]
+
+
+def formats(dtype: str, problem: Problem, repeats: int) -> list[Result]:
+    problem = replace(problem, dtype_name=dtype)
+    contenders, moved = {}, {}
+    for master, weight_bytes in MASTERS[dtype].items():
+        for moments, state_dtype in MOMENTS.items():
+            name = f"mpt-master-{master}-moments-{moments}"
+            options = {"master": master, "state_dtype": state_dtype}
+            kind = recipes.configured(name, problem.algorithm, {dtype: weight_bytes}, **options)
+            contenders[name] = kind(problem, problem.weights())
+            moved[name] = round(kind.bytes_moved[dtype] * problem.workload.parameters)
+    trials = {("formats", name): trial for name, trial in warm_up(contenders).items()}
+    check_agreement(dtype, contenders)
+    if bandwidth.applies(problem):
+        name, trial = bandwidth.trial(problem.device)
+        trials[BANDWIDTH, name], moved[name] = trial, 2 * bandwidth.BUFFER_BYTES
+    return [replace(result, bytes_moved=moved[result.recipe]) for result in timed(problem, trials, repeats)]
+
+
+def host(problem: Problem, repeats: int) -> list[Result]:
+    """How long the call of a step takes to return. On a CPU that is the whole step."""
+
+    def with_empty_queue(trial: timing.Trial) -> timing.Trial:
+        return timing.Trial(lambda: (trial.prepare(), timing.synchronize(problem.device)), trial.run)
+
+    gradients = cases.Gradients(problem)
+    contenders = {name: recipes.build(name, problem) for name in ("mpt", "stock")}
+    warm_up(contenders)
+    check_agreement("host", contenders)
+    trials = {
+        (f"host-{case}", name): with_empty_queue(cases.trial(case, recipe, gradients))
+        for case in ("step", "moving-grads")
+        for name, recipe in contenders.items()
+    }
+    return timed(problem, trials, repeats, clock=torch.device("cpu"))
+
+
+class Unclipped(recipes.Mpt):
+    """`in_backward()` cannot clip by the global norm."""
+
+    def __init__(self, problem: Problem) -> None:
+        recipes.Recipe.__init__(self, problem, problem.weights())
+        self.optimizer = mpt.AdamW(self.weights, **problem.options)
+
+
+def in_backward(problem: Problem, repeats: int) -> list[Result]:
+    """Each time includes a forward and a backward pass of a few tokens, which are also timed alone."""
+    passes = cases.Gradients(problem).from_backward
+    after, during = Unclipped(problem), Unclipped(problem)
+
+    def step_after() -> None:
+        passes(after)
+        after.step()
+
+    def step_during() -> None:
+        with during.optimizer.in_backward():
+            passes(during)
+
+    step_after()
+    step_during()
+    check_agreement("in_backward", {"step": after, "in_backward": during})
+    runs = {"backward-alone": lambda: passes(after), "mpt-step": step_after, "mpt-in-backward": step_during}
+    trials = {("backward", name): timing.Trial(after.optimizer.zero_grad, run) for name, run in runs.items()}
+    return timed(problem, trials, repeats)
+
+
+def muon(problem: Problem, repeats: int) -> list[Result]:
+    # The limit leaves out a table of tokens, which Muon is not meant for.
+    shapes = tuple(shape for shape in problem.workload.shapes if len(shape) == 2 and max(shape) <= 8 * min(shape))
+    problem = replace(problem, workload=Workload(f"{problem.workload.name}-matrices", shapes))
+    contenders = {"mpt": Ours(problem, mpt.Muon), "stock": stock(problem, torch.optim.Muon)}
+    trials = {("muon", name): trial for name, trial in warm_up(contenders).items()}
+    check_agreement("muon", contenders)
+    return timed(problem, trials, repeats)
+
+
+TABLES: dict[str, Callable[[Problem, int], list[Result]]] = {
+    **{dtype: partial(formats, dtype) for dtype in MASTERS},
+    "host": host,
+    "in-backward": in_backward,
+    "muon": muon,
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", default=list(TABLES), choices=list(TABLES))
+    parser.add_argument("--workload", default="gpt2-small", choices=[*workloads.MODELS, TINY.name])
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="write a file as `mpt bench` does, and print no times"
+    )
+    arguments = parser.parse_args(argv)
+    device = torch.empty(0, device=arguments.device).device
+    problem = Problem(workloads.MODELS.get(arguments.workload, TINY), "bf16", device)
+    facts = environment() | {"device": describe_device(device)}
+    results: list[Result] = []
+    failed = False
+    for name in arguments.only:
+        gc.collect()  # optimizers are in reference cycles, and the memory is needed
+        try:
+            table = TABLES[name](problem, arguments.repeats)
+        except (Exception, SystemExit):  # The other tables are still worth having.
+            traceback.print_exc()
+            failed = True
+            continue
+        results += table
+        if arguments.json:  # after each table, so that a run that is killed keeps the earlier ones
+            write_json(arguments.json, facts, results)
+        else:
+            for row in table:
+                print(f"{row.case:<19}{row.dtype:<6}{row.recipe:<32}{row.median * 1e3:>9.3f} ms", flush=True)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
