@@ -1,6 +1,6 @@
-"""Holds kernels to the common limits and their own on an H100. Other targets are reported and not judged."""
+"""Holds kernels to the common limits and their own on an H100, and to the same bits on every NVIDIA target."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from mpt.audit.readings import BlockPath, KernelReading, TargetReading
 from mpt.kernels.traits import Limits
@@ -9,8 +9,17 @@ TARGET = "sm_90"
 FP32_BITS, HALF_BITS, BYTE_BITS = 128, 64, 32
 
 
-def broken(reading: TargetReading) -> list[str]:
-    return [f"{name}: {fault}" for name, kernel in reading.kernels.items() for fault in kernel_faults(kernel)]
+def is_judged(target: str) -> bool:
+    return target.startswith("sm_")
+
+
+def broken(readings: Mapping[str, TargetReading]) -> Iterator[str]:
+    for target, reading in readings.items():
+        for name, kernel in reading.kernels.items():
+            if kernel.contractions:
+                yield f"{name}: has {kernel.contractions} fused multiply-adds on {target}, which change its bits"
+            if target == TARGET:
+                yield from (f"{name}: {fault}" for fault in kernel_faults(kernel))
 
 
 def _exceeds(value: float, limit: float | None) -> bool:

@@ -11,6 +11,7 @@ class Instruction(NamedTuple):
     falls_through: bool = True
     calls: bool = False
     multiplies: bool = False  # in fp32
+    is_contracted: bool = False  # a multiply and an add that the compiler has fused; read on NVIDIA only
     access: str = ""  # of global memory: "load", "store", "atomic", "bulk load" or "bulk store"
     bits: int = 0  # that it moves for each thread; 0 for a bulk copy, which no thread makes
     loaded: frozenset[int] = frozenset()  # the registers that a load fills

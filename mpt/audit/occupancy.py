@@ -18,6 +18,7 @@ MULTIPROCESSORS = {
     "sm_80": Multiprocessor(64, 32, 32, 164 * 1024, 128, 1024),
     "sm_90": Multiprocessor(64, 32, 32, 228 * 1024, 128, 1024),
     "sm_100": Multiprocessor(64, 32, 32, 228 * 1024, 128, 1024),
+    "sm_120": Multiprocessor(48, 24, 32, 100 * 1024, 128, 1024),
     "gfx942": Multiprocessor(32, 32, 16, 64 * 1024, 512, 0),
 }
 # On all of these, each of four schedulers has 512 registers for each lane, and hands them to its warps in eights.

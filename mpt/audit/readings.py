@@ -30,6 +30,7 @@ class KernelReading:
     paths: dict[str, BlockPath] | None  # `None` for a kernel that is no pass over memory
     streams: int = 1  # the tensors that a pass walks side by side
     limits: Limits = NO_LIMITS  # what the kernel declares; no reading, so not in the file
+    contractions: int = 0  # fused multiply-adds outside division and square root; in the file only as a broken limit
 
 
 @dataclass(frozen=True)

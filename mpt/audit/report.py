@@ -83,6 +83,6 @@ def to_json(versions: Mapping[str, str], readings: Mapping[str, TargetReading], 
     targets = {target: asdict(reading) for target, reading in readings.items()}
     for target in targets.values():
         for kernel in target["kernels"].values():
-            del kernel["limits"]
+            del kernel["limits"], kernel["contractions"]
     document = {"format": FORMAT, "version": VERSION, "versions": versions, "targets": targets, "broken": broken}
     return json.dumps(document, indent=1) + "\n"

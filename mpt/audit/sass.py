@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 
@@ -22,6 +22,20 @@ _ACCESSES = {
     **dict.fromkeys(("ATOMG", "RED", "REDG"), "atomic"),
 }
 _BULK_ACCESSES = {"UTMALDG": "bulk load", "UTMASTG": "bulk store", "UTMAREDG": "bulk store"}
+
+_MULTIPLY_ADDS = ("FFMA", "FFMA2", "DFMA")
+# The PTX that may become those. Division and square root are correctly rounded, however they are computed. LLVM makes
+# no float64 `fma` by itself, and the kernels write one only where the product is exact.
+_MAY_FUSE = re.compile(r"(div|rcp|sqrt)\.rn\.|fma\.rn\.f64")
+_SUBROUTINE = "$__internal"  # how the labels of those operations' slow paths begin, which follow the kernel's own code
+
+
+class Source(NamedTuple):
+    """Where a line of PTX comes from, and what it says."""
+
+    file: str = ""
+    line: int = 0
+    ptx: str = ""
 
 
 def _run(tool: Any, options: list[str], kernel: Any) -> str:
@@ -44,8 +58,8 @@ def listing(kernel: Any) -> Listing:
     return parse(text, _sources(kernel.asm["ptx"]))
 
 
-def _sources(ptx: str) -> list[tuple[str, int]]:
-    """The file and line that each line of PTX comes from.
+def _sources(ptx: str) -> list[Source]:
+    """One for each line of PTX.
 
     LLVM numbers the lines of inline assembly as if they were lines of the source, so the cubin's own table places a
     masked load several lines too low. Hence the way through PTX, and the `.loc` in inline assembly is ignored.
@@ -58,23 +72,25 @@ def _sources(ptx: str) -> list[tuple[str, int]]:
             is_inline = words[1] == "begin"
         elif words[:1] == [".loc"] and not is_inline:
             source = files[words[1]], int(words[2])
-        sources.append(source)
+        sources.append(Source(*source, line))
     return sources
 
 
-def parse(text: str, sources: Sequence[tuple[str, int]]) -> Listing:
-    code, source = Listing([], {}), ("", 0)
+def parse(text: str, sources: Sequence[Source]) -> Listing:
+    code, source, in_subroutine = Listing([], {}), Source(), False
     for line in text.splitlines():
         if found := _INSTRUCTION.match(line):
             guard, opcode, operands = found.groups()
             if opcode != "NOP":
-                code.instructions.append(
-                    _decode(bool(guard), opcode, operands)._replace(file=source[0], line=source[1])
-                )
+                may_fuse = in_subroutine or _MAY_FUSE.search(source.ptx)
+                contracted = opcode.partition(".")[0] in _MULTIPLY_ADDS and not may_fuse
+                decoded = _decode(bool(guard), opcode, operands)
+                code.instructions.append(decoded._replace(file=source.file, line=source.line, is_contracted=contracted))
         elif found := _PTX_LINE.match(line):
             source = sources[int(found[1]) - 1]
         elif found := _LABEL.match(line):
             code.labels[found[1]] = len(code.instructions)
+            in_subroutine |= found[1].startswith(_SUBROUTINE)
     return code
 
 

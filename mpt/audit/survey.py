@@ -12,12 +12,12 @@ from mpt.kernels.launches import Launch, observed
 
 
 def read_kernel(call: Call) -> KernelReading:
-    reading = binaries.read(call.binary)
+    listing = binaries.listing(call.binary)
+    reading = replace(binaries.read(call.binary), contractions=sum(each.is_contracted for each in listing.instructions))
     if call.walk is None:
         return reading
     job = call.walk.job
-    found = paths.read(binaries.listing(call.binary), job)
-    return replace(reading, paths=found, streams=len(job.streams), limits=job.traits.limits)
+    return replace(reading, paths=paths.read(listing, job), streams=len(job.streams), limits=job.traits.limits)
 
 
 def calls_of(scenario: Scenario) -> list[Call]:

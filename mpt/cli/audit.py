@@ -12,19 +12,26 @@ from mpt.audit.scenarios import SCENARIOS
 from mpt.cli.outputs import check_writable, writing
 from mpt.reporting.errors import CheckFailed, UsageError
 
-TARGETS = ("sm_80", "sm_90", "sm_100", "gfx942")  # the stand-in driver's, which cannot be imported without Triton
+# The stand-in driver's, which cannot be imported without Triton.
+TARGETS = ("sm_80", "sm_90", "sm_100", "sm_120", "gfx942")
+DEFAULT_TARGETS = ("sm_80", "sm_90", "sm_100", "gfx942")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Compiles Triton kernels and reads their machine code; no GPU is needed. Without a script it reads mpt's own, "
-        f"and the exit status is 1 if one breaks a limit on {limits.TARGET}."
+        f"and the exit status is 1 if one breaks a limit on {limits.TARGET}, or fuses a multiply and an add on any "
+        "NVIDIA target."
     )
     parser.add_argument(
         "script", nargs="?", type=Path, metavar="SCRIPT.py", help="launches your kernels on CPU tensors"
     )
     parser.add_argument(
-        "--target", nargs="+", default=TARGETS, metavar="NAME", help=f"{', '.join(TARGETS)} (default: all)"
+        "--target",
+        nargs="+",
+        default=DEFAULT_TARGETS,
+        metavar="NAME",
+        help=f"{', '.join(TARGETS)} (default: all but sm_120)",
     )
     parser.add_argument(
         "--scenario",
@@ -65,15 +72,17 @@ def run(arguments: argparse.Namespace) -> None:
 
     targets = [target for target in TARGETS if target in targets]
     readings = _read_script(script, targets) if script else _read_own(arguments, targets)
-    is_judged = not script and limits.TARGET in readings
-    broken = limits.broken(readings[limits.TARGET]) if is_judged else []
+    judged = {target: reading for target, reading in readings.items() if not script and limits.is_judged(target)}
+    broken = list(limits.broken(judged))
     if arguments.json:
         with writing(arguments.json):
             arguments.json.write_text(report.to_json(versions, readings, broken), encoding="utf-8")
     if broken:
-        raise CheckFailed("\n  ".join([f"limits are broken on {limits.TARGET}:", *broken]))
-    if is_judged:
+        raise CheckFailed("\n  ".join(["limits are broken:", *broken]))
+    if limits.TARGET in judged:
         print(f"\nAll limits hold on {limits.TARGET}.")
+    if judged:
+        print(f"No multiply and add are fused on {', '.join(judged)}.")
 
 
 def _check_script(script: Path, arguments: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import re
 import sys
 
 import pytest
@@ -20,7 +21,7 @@ from tests.kernels.compiled import rule_of
 standin = pytest.importorskip("mpt.kernels.gpu.standin")
 
 from mpt.audit import paths, sass, survey  # noqa: E402
-from mpt.kernels.gpu import jit, measure_pass, unmasked  # noqa: E402
+from mpt.kernels.gpu import contraction, jit, measure_pass, unmasked  # noqa: E402
 from mpt.kernels.gpu.update import update_pass  # noqa: E402
 
 UPDATE = "update_adam_bf16_bf16_split"
@@ -80,7 +81,33 @@ def test_a_forced_spill_is_found(monkeypatch):
     survey.survey("sm_90", unchecked)  # decide keeps this compilation
     compile_updates_afresh(monkeypatch)
     monkeypatch.setattr(sys.modules["mpt.kernels.gpu.update"], "REGISTERS", 24)
-    assert any(fault.startswith(f"{UPDATE}: spills") for fault in limits.broken(survey.survey("sm_90", unchecked)))
+    faults = limits.broken({"sm_90": survey.survey("sm_90", unchecked)})
+    assert any(fault.startswith(f"{UPDATE}: spills") for fault in faults)
+
+
+LEAN = ("--scenario", "adamw-bf16-no-master")
+
+
+def test_nothing_is_fused_on_blackwell(tmp_path, capsys):
+    assert audit(tmp_path, "--target", "sm_100", "sm_120", *LEAN)[0] == 0
+    assert "No multiply and add are fused on sm_100, sm_120" in capsys.readouterr().out
+
+
+def test_a_fused_multiply_add_fails_the_command(tmp_path, monkeypatch, capsys):
+    unchecked = ("--target", "sm_80", "--scenario", "adamw-bf16-unchecked")
+    survey.survey("sm_80", {"step": scenarios.SCENARIOS[unchecked[-1]]})  # decide keeps this compilation
+    compile_updates_afresh(monkeypatch)
+    monkeypatch.setitem(jit._OPTIONS, "enable_fp_fusion", True)
+    assert audit(tmp_path, *unchecked)[0] == 1
+    assert re.search(rf"{UPDATE}: has \d+ fused multiply-adds on sm_80", capsys.readouterr().err)
+
+
+@pytest.mark.skipif(not standin.triton.__version__.startswith("3.6."), reason="later releases bring a sound ptxas")
+def test_the_old_ptxas_would_fuse_paired_multiplies(tmp_path, monkeypatch, capsys):
+    compile_updates_afresh(monkeypatch)
+    monkeypatch.setattr(contraction, "_FIRST_SOUND_PTXAS", (0, 0))
+    assert audit(tmp_path, "--target", "sm_100", "--scenario", "adamw-bf16-unchecked")[0] == 1
+    assert re.search(rf"{UPDATE}: has \d+ fused multiply-adds on sm_100", capsys.readouterr().err)
 
 
 def test_a_rule_with_many_moments_and_sums_does_not_spill():
@@ -114,7 +141,7 @@ def test_the_clamped_update_spills_on_no_other_nvidia_gpu(target, cap, monkeypat
 
 def read_sass(*lines):
     source, first = inspect.getsourcelines(unmasked.load_aligned)
-    place, sources = '//## File ".nv_debug_ptx_txt", line 1', [(unmasked.__file__, first + len(source) - 1)]
+    place, sources = '//## File ".nv_debug_ptx_txt", line 1', [sass.Source(unmasked.__file__, first + len(source) - 1)]
     text = [line if line.endswith(":") else f" /*0000*/ {line} ;" for line in lines]
     return paths.read(sass.parse("\n".join([place, *text]), sources), update_pass(SGD))["aligned"]
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from mpt.kernels import primitives
-from mpt.kernels.gpu import blocks
+from mpt.kernels.gpu import blocks, contraction
 from mpt.kernels.launches import Launch
 
 INTERPRETED = triton.knobs.runtime.interpret
@@ -107,9 +107,11 @@ class Kernel:
         """The binary for the current device. Calling it directly saves most of the host time of a launch."""
         key = (triton.runtime.driver.active.get_current_device(), warps, *arguments[self._first_constant :])
         if key not in self._compiled:
-            self._compiled[key] = self.jit.warmup(
-                *arguments, grid=(1,), num_warps=warps, num_stages=1, **self.options()
-            )
+            options = {"grid": (1,), "num_warps": warps, "num_stages": 1, **self.options()}
+            binary = self.jit.warmup(*arguments, **options)
+            if ptx_file := contraction.unpaired_ptx_file(binary):
+                binary = self.jit.warmup(*arguments, **options, ir_override=ptx_file)
+            self._compiled[key] = binary
         return self._compiled[key]
 
     def bind(self, programs: int, *arguments: Any, warps: int) -> Call:
