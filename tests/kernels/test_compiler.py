@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import linecache
 import math
 
 import pytest
@@ -261,3 +262,13 @@ def test_the_number_of_launches_does_not_depend_on_the_number_of_tensors(device)
         return len(seen)
 
     assert 3 < count(1) == count(200)
+
+
+@compiled_back_ends
+def test_a_rule_compiles_after_the_line_cache_is_cleared(device):
+    """As debuggers, IPython and `importlib.reload` helpers clear it. No other test has compiled this rule."""
+    p = parameter([1.0, 2.0], device, grad=[4.0, 8.0])
+    opt = optimizer_class(lambda w, g, state, hp, step: w - 0.171875 * g)([p])
+    linecache.clearcache()
+    opt.step()
+    assert p.tolist() == [0.3125, 0.625]

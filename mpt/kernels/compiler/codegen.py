@@ -7,9 +7,13 @@ nothing is stored in between.
 
 import ctypes
 import hashlib
-import linecache
+import importlib.abc
+import importlib.machinery
+import importlib.util
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from mpt.kernels import elementary, primitives
@@ -20,9 +24,6 @@ from mpt.kernels.specs import Reduction, Rule
 from mpt.kernels.tables import Row
 
 _WIDE = {Op.EXP: "exp64({})", Op.LOG: "log64({})", Op.POW: "raised64({}, {})"}
-
-# By their text, so that rules which compute the same share all that is compiled, whoever wrote them and how.
-_modules: dict[str, dict[str, Any]] = {}
 
 
 def compile_rule(
@@ -41,7 +42,7 @@ def compile_rule(
     digest = hashlib.sha256(
         f"{source}{[*map(int, codings)]}{traced.hypers}{writer.passes_squared}".encode()
     ).hexdigest()[:12]
-    module = _modules.get(digest) or _modules.setdefault(digest, _execute(source, digest))
+    module = vars(_module(source, digest))
     reductions = tuple(
         Reduction(module[f"reduce_{k}"], writer.reductions.index(own[0]), squared, writer.reads(own))
         for k, (own, squared) in enumerate(zip(writer.passes, writer.passes_squared, strict=True))
@@ -60,12 +61,26 @@ def compile_rule(
     )
 
 
-def _execute(source: str, digest: str) -> dict[str, Any]:
-    file = f"<mpt rule {digest}>"
-    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # where Triton looks for it
-    module = {**vars(primitives), **vars(elementary), "__name__": __name__}
-    exec(compile(source, file, "exec"), module)
-    return module
+class _SourceLoader(importlib.abc.InspectLoader):
+    """Triton reads a function's text through `inspect`, which asks the loader of the function's module for it."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+
+    def get_source(self, fullname: str) -> str:
+        return self._source
+
+
+def _module(source: str, digest: str) -> ModuleType:
+    """One for each digest, so that rules which compute the same share all that is compiled, whoever wrote them."""
+    name = f"{__name__}.rule_{digest}"
+    if name not in sys.modules:
+        module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, _SourceLoader(source)))
+        shared = vars(primitives) | vars(elementary)
+        vars(module).update({key: value for key, value in shared.items() if not key.startswith("__")})
+        exec(compile(source, f"mpt-rule-{digest}", "exec"), vars(module))
+        sys.modules.setdefault(name, module)
+    return sys.modules[name]
 
 
 def _literal(value: float) -> str:
