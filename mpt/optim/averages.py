@@ -55,6 +55,7 @@ def in_model(optimizer: Any) -> Iterator[None]:
     def write(values: list[torch.Tensor], lent: bool) -> None:
         for module in sharded_modules:  # after a forward pass alone, they may still hold gathered weights
             module.reshard()
+        shards.wait_for_uploads(params)
         weights = (shards.local(param).detach() for param in params)
         copies = [partial(weight.copy_, value) for weight, value in zip(weights, values, strict=True)]
         run_atomically([*copies, partial(vars(optimizer).update, _lends_averages=lent)])

@@ -80,6 +80,7 @@ def set_all(
     if specs and not optimizer.state:
         # Distributed checkpointing loads only the keys that a non-empty state has: so all, or none.
         specs = _trainable(optimizer, spec_of) | specs
+    shards.wait_for_uploads(member.param for member, _ in chosen)
     run_atomically(materialize([specs[position] for position in sorted(specs)], optimizer.state).commit)
     for member, value in chosen:
         own = shards.local(shards.placed_like(value.detach(), member.param))

@@ -1,6 +1,7 @@
 """Collectives and FSDP2 on one rank: over NCCL on a GPU, and over gloo on a CPU, so that they run anywhere."""
 
 import socket
+import sys
 
 import pytest
 import torch
@@ -9,9 +10,10 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 
 import mpt
+from mpt.engine.distributed import shards
 from mpt.engine.distributed.shards import ShardSpec
 from tests.frameworks.recipes import BAD, Net, batches, run_recipe
-from tests.gpu.helpers import Loop, capture, waits_are_errors
+from tests.gpu.helpers import Loop, capture, keep_busy, waits_are_errors
 from tests.helpers import BF16, FP16, NAN, assert_equal, cases, parameter, set_grad
 
 pytestmark = pytest.mark.backends("cpu", "cuda")
@@ -151,6 +153,42 @@ def test_the_all_reduce_of_a_mesh_works_in_place_and_changes_no_bit(device, shar
         assert_equal(actual, wanted)
     assert (len(reduced), opt.skipped_steps) == (len(batches()), 1)
     assert len({sums.data_ptr() for sums in reduced}) == 1  # copies would differ, since the list keeps them alive
+
+
+def test_writes_to_offloaded_shards_do_not_overtake_their_uploads(device, sharded, monkeypatch):
+    """On a GPU the uploads are held up behind other work. Without one, the mesh claims to be a GPU's, and this checks
+    that the host waits before each write."""
+    build, home = sharded
+    model, opt = build(0)
+    opt.param_groups[0]["ema_decay"] = 0.9
+    fit(model, opt, batches()[:2], device)
+    weight, batch, held = model.head.weight, batches()[0].to(device), []
+    live, average = weight.full_tensor().clone(), opt.state[weight]["ema"].full_tensor().to(BF16)
+    used = []
+    model.head.register_forward_hook(lambda head, *_: used.append(head.weight.detach().clone()))
+
+    def forward():
+        if device.type == "cuda":
+            keep_busy()
+        model(batch)
+
+    if device.type == "cpu":
+        claims_a_gpu = property(lambda mesh: "cuda" if sys._getframe(1).f_globals is vars(shards) else "cpu")
+        monkeypatch.setattr(type(weight.device_mesh), "device_type", claims_a_gpu)
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda: held.append(weight.to_local().clone()))
+    with torch.no_grad():
+        forward()
+        with opt.ema_weights():
+            forward()
+        forward()
+        model.reshard()
+        opt.set_master_weights(weight, torch.zeros(weight.shape))
+    expected = (live, average, live)
+    for seen in (used, held) if device.type == "cpu" else (used,):
+        for actual, wanted in zip(seen, expected, strict=True):
+            assert_equal(actual, wanted)
+    assert not torch.equal(live, average)
+    assert weight.to_local().device == home
 
 
 def test_fsdp2_resumes_on_the_same_bits(device, sharded):

@@ -36,6 +36,13 @@ def local(value: Any) -> Any:
     return value.wait() if hasattr(type(value), "trigger_wait") else value
 
 
+def wait_for_uploads(params: Iterable[Any]) -> None:
+    """Call it before writing them. Under FSDP2's CPU offload, a forward pass only queues the copies of the pinned
+    shards to the GPU, in a stream of its own; a write on the host would overtake those."""
+    if any(is_distributed(p) and p.device_mesh.device_type == "cuda" and local(p).is_cpu for p in params):
+        torch.cuda.synchronize()
+
+
 def scalar(value: Any, name: str) -> Any:
     """The whole of a tensor of one element, as a plain tensor. For a DTensor this may be a collective."""
     if is_distributed(value) and value.numel() == 1:
