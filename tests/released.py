@@ -1,6 +1,6 @@
-"""Runs that the release and today's code both make, through the public interface alone.
+"""Runs that the releases and today's code all make, through the public interface alone.
 
-tests/data/release-cac01a4/make.py records what the release gives, and test_release.py compares.
+tests/data/make.py records what a release gives, and test_release.py compares.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import hashlib
 import inspect
 import json
 import math
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -22,13 +23,14 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 import mpt
 from tests.scenario import values
 
-DATA = Path(__file__).parent / "data" / "release-cac01a4"
-FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+DATA = Path(__file__).parent / "data"
+FP32, BF16, FP16, INT8 = torch.float32, torch.bfloat16, torch.float16, torch.int8
 SHAPES = {"weight": (5, 3), "bias": (5,)}
+CLIP = {"max_grad_norm": 1.0}
 
 
-def recorded(name):
-    return json.loads((DATA / f"{name}.json").read_text("utf-8"))
+def recorded(release, name):
+    return json.loads((DATA / f"release-{release}" / f"{name}.json").read_text("utf-8"))
 
 
 def filled(shape, seed, dtype, device="cpu"):
@@ -98,15 +100,45 @@ def descend(context, overflows):
     return context
 
 
-def used_context():
-    context = mpt.MixedPrecisionContext(mpt.MixedPrecisionConfig(init_scale=8.0, growth_interval=3))
+def used_context(overflows=(False, True, False), **options):
+    context = mpt.MixedPrecisionContext(mpt.MixedPrecisionConfig(init_scale=8.0, growth_interval=3), **options)
     context.initialize(named(FP32))
     for name in SHAPES:
         context.get_working_weights(name).requires_grad_()
-    return descend(context, [False, True, False])
+    return descend(context, overflows)
 
 
-OBJECTS = {
+def muon(overflows, **options):
+    """With no steps of Newton-Schulz, whose products round differently from one CPU to the next."""
+    weight, bias = (nn.Parameter(value) for value in named(BF16).values())
+    opt = mpt.Muon([{"params": [weight]}, {"params": [bias], "use_muon": False}], lr=0.01, ns_steps=0, **options)
+    for seed, overflow in enumerate(overflows, 1):
+        step(opt, seed, overflow)
+    return opt
+
+
+def around_sgd(params, **options):
+    """Its arithmetic is exact on every CPU, with or without a fused multiply-add."""
+    return mpt.MasterOptimizer(torch.optim.SGD, params, **options | {"lr": 2.0**-10, "momentum": 0.5})
+
+
+# Each is a function of the steps that it has taken, so that one with no steps can load its checkpoint.
+TRAINED = {
+    "eight-bit": partial(optimizer, mpt.AdamW, BF16, state_dtype=INT8, **CLIP),
+    "eight-bit-sgd": partial(optimizer, mpt.SGD, FP32, momentum=0.9, state_dtype=INT8),
+    "average": partial(optimizer, mpt.AdamW, FP16, ema_decay=0.75, **CLIP),
+    "muon": partial(muon, **CLIP),
+    "master-optimizer": partial(optimizer, around_sgd, BF16, skip_grad_norm=1e3, **CLIP),
+    "context-adamw": partial(used_context, optimizer=mpt.AdamW, weight_decay={"bias": 0.0}, ema_decay=0.5),
+}
+# Formats that were unsound for this state. They load with the same values, and go on in a wider format.
+WIDENED = {
+    "eight-bit-muon": partial(muon, state_dtype=INT8),
+    "eight-bit-amsgrad": partial(optimizer, mpt.AdamW, BF16, state_dtype=INT8, amsgrad=True),
+}
+OVERFLOWS = [False, True, False]
+
+_FIRST_OBJECTS = {
     "adamw": lambda: optimizer(mpt.AdamW, BF16, [False, True, False], max_grad_norm=0.5, weight_decay=0.1),
     "sgd": lambda: optimizer(mpt.SGD, FP16, [False, False], momentum=0.9, dampening=0.25),
     "lion": lambda: optimizer(mpt.Lion, FP32, [False, False], skip_nonfinite=False, clip_value=0.5),
@@ -123,6 +155,8 @@ OBJECTS = {
         mpt.PrecisionPolicy.MEMORY_EFFICIENT,
     ],
 }
+OBJECTS = {"cac01a4": _FIRST_OBJECTS, "4f14ed8": {name: partial(make, OVERFLOWS) for name, make in TRAINED.items()}}
+RELEASES = list(OBJECTS)
 
 
 def facts(thing):
@@ -137,6 +171,7 @@ def facts(thing):
     elif isinstance(thing, mpt.MixedPrecisionContext):
         names = ("is_initialized", "parameter_names", "parameter_count")
         found = {"config": facts(thing.config), "scaler": facts(thing.loss_scaler)}
+        found |= thing.state_dict() if thing.is_initialized else {}
         for name in thing.parameter_names:
             master, working = thing.get_master_weights(name), thing.get_working_weights(name)
             found[name] = [master, working, master.requires_grad, working.requires_grad]
@@ -170,13 +205,24 @@ def continued(thing):
 # A distributed checkpoint
 
 
-def sharded(mesh=None):
+# For each release, the checkpoints' folders and their optimizers.
+SHARDED = {
+    "cac01a4": {"sharded": mpt.AdamW},
+    "4f14ed8": {
+        "sharded": lambda params, **options: mpt.AdamW(params, ema_decay=0.75, **options),
+        "sharded-eight-bit": lambda params, **options: mpt.AdamW(params, state_dtype=INT8, **options),
+        "sharded-master-optimizer": around_sgd,
+    },
+}
+
+
+def sharded(make, mesh=None):
     """On two ranks, the shards have three rows and two. Without a mesh, the tensors are plain."""
     model = nn.Linear(3, 5, dtype=BF16)
     model.load_state_dict(named(BF16))
     if mesh:
         fully_shard(model, mesh=mesh)
-    return model, mpt.AdamW(model.parameters(), lr=0.01, max_grad_norm=0.5)
+    return model, make(model.parameters(), lr=0.01, max_grad_norm=0.5)
 
 
 def step_sharded(opt, seeds):
@@ -196,7 +242,6 @@ def checkpoint_of(model, opt):
 
 # The bits of a step. Each row needs an update kernel of its own, so rows are dear.
 
-CLIP = {"max_grad_norm": 1.0}
 ON_EVERY_BACK_END = {
     "adamw-bf16-split": (mpt.AdamW, BF16, CLIP),
     "amsgrad-fp16": (mpt.Adam, FP16, {"amsgrad": True, "weight_decay": 0.1, **CLIP}),
@@ -222,7 +267,14 @@ ON_THE_CPU = {
     "lion-bf16-split": (mpt.Lion, BF16, {"weight_decay": 0.1, "maximize": True, **CLIP}),
     "lion-fp16-adaptive": (mpt.Lion, FP16, {"adaptive_clip": 0.01}),
 }
-STEPS = ON_EVERY_BACK_END | ON_THE_CPU
+SINCE_4F14ED8 = {
+    "adamw-bf16-average": (mpt.AdamW, BF16, {"ema_decay": 0.9, **CLIP}),
+    "adamw-bf16-eight-bit": (mpt.AdamW, BF16, {"state_dtype": INT8, **CLIP}),
+    "adamw-bf16-lean-average": (mpt.AdamW, BF16, {"master": "none", "state_dtype": BF16, "ema_decay": 0.9}),
+    "lamb-bf16": (mpt.Lamb, BF16, CLIP),
+    "rmsprop-fp32": (mpt.RMSprop, FP32, {"momentum": 0.9, "centered": True}),
+}
+STEPS = ON_EVERY_BACK_END | ON_THE_CPU | SINCE_4F14ED8
 
 
 def trained(name, device="cpu"):
@@ -234,7 +286,8 @@ def trained(name, device="cpu"):
     opt = kind(params, lr=0.01, **options)
     for seed in (1, 2, 3):
         step(opt, seed, measure=measure)
-    found = json.dumps(plain([[p, dict(opt.state[p])] for p in params]), sort_keys=True)
+    stored = opt.state_dict()["state"]
+    found = json.dumps(plain([[p, stored[k]] for k, p in enumerate(params)]), sort_keys=True)
     return hashlib.sha256(found.encode()).hexdigest()
 
 

@@ -1,7 +1,6 @@
-"""What release cac01a4 offered keeps working: its stored files, its bits, its signatures and its flags."""
+"""What the releases offered keeps working: their stored files, bits, signatures and flags."""
 
 import io
-import json
 import pickle
 import pickletools
 import zipfile
@@ -17,8 +16,15 @@ from tests import released
 from tests.distributed.pool import Pool
 from tests.released import DATA, recorded
 
-each_object = pytest.mark.parametrize("name", released.OBJECTS)
+each_release = pytest.mark.parametrize("release", released.RELEASES)
+each_object = pytest.mark.parametrize(
+    ("release", "name"), [(release, name) for release, objects in released.OBJECTS.items() for name in objects]
+)
 each_format = pytest.mark.parametrize("suffix", ["pkl", "pt"])
+
+
+def stored(release, file):
+    return DATA / f"release-{release}" / file
 
 
 def load(data, suffix):
@@ -46,22 +52,48 @@ def assert_holds(found, expected, where="the object"):
         assert found == expected, where
 
 
-def assert_continues_like_the_release(thing, name):
-    expected = recorded("objects")
+def assert_continues_like_the_release(thing, release, name):
+    expected = recorded(release, "objects")
     assert_holds(released.facts(thing), expected[name])
     assert_holds(released.continued(thing), expected[f"{name}, continued"])
 
 
 @each_object
 @each_format
-def test_a_released_pickle_loads_whole_and_continues_on_the_released_bits(name, suffix):
-    assert_continues_like_the_release(load((DATA / f"{name}.{suffix}").read_bytes(), suffix), name)
+def test_a_released_pickle_loads_whole_and_continues_on_the_released_bits(release, name, suffix):
+    assert_continues_like_the_release(load(stored(release, f"{name}.{suffix}").read_bytes(), suffix), release, name)
 
 
 @each_object
 @each_format
-def test_a_new_pickle_does_too(name, suffix):
-    assert_continues_like_the_release(load(dump(released.OBJECTS[name](), suffix), suffix), name)
+def test_a_new_pickle_does_too(release, name, suffix):
+    assert_continues_like_the_release(load(dump(released.OBJECTS[release][name](), suffix), suffix), release, name)
+
+
+def resumed(name, make):
+    saved, thing = torch.load(stored("4f14ed8", "checkpoints.pt"), weights_only=True)[name], make([])
+    for p, weight in zip(released.parameters_of(thing) if saved["weights"] else (), saved["weights"], strict=True):
+        p.data.copy_(weight)
+    thing.load_state_dict(saved["state_dict"])
+    return thing, saved
+
+
+@pytest.mark.parametrize("name", released.TRAINED)
+def test_a_released_checkpoint_continues_on_the_released_bits(name):
+    expected = recorded("4f14ed8", "objects")[f"{name}, continued"]
+    expected.pop("skipped_steps", None)  # which only a pickle holds
+    assert_holds(released.continued(resumed(name, released.TRAINED[name])[0]), expected)
+
+
+@pytest.mark.parametrize("name", released.WIDENED)
+def test_released_state_that_now_gets_a_wider_format_loads_with_its_values(name):
+    opt, saved = resumed(name, released.WIDENED[name])
+    state = opt.state[released.parameters_of(opt)[0]]
+    for key, value in saved["decoded"].items():
+        if key == "exp_avg":  # It is coded anew, since its square has another format.
+            assert (state[key] - value).norm() < 0.02 * value.norm()
+        else:
+            assert torch.equal(state[key].float(), value.float()), key
 
 
 def globals_in(data, suffix):
@@ -75,8 +107,9 @@ def globals_in(data, suffix):
 @each_object
 @each_format
 @pytest.mark.parametrize("origin", ["made today", "loaded from the release"])
-def test_a_new_pickle_holds_only_public_classes_torch_and_plain_data(name, suffix, origin):
-    thing = released.OBJECTS[name]() if origin == "made today" else load((DATA / f"{name}.pt").read_bytes(), "pt")
+def test_a_new_pickle_holds_only_public_classes_torch_and_plain_data(release, name, suffix, origin):
+    file = stored(release, f"{name}.pt")
+    thing = released.OBJECTS[release][name]() if origin == "made today" else load(file.read_bytes(), "pt")
     public = {(getattr(mpt, each).__module__, each) for each in mpt.__all__}
     found = globals_in(dump(thing, suffix), suffix)
     assert found & public
@@ -84,36 +117,45 @@ def test_a_new_pickle_holds_only_public_classes_torch_and_plain_data(name, suffi
     assert {each for each in found - public if each[0].partition(".")[0] not in plain} == set()
 
 
-def resume(ranks):
-    model, opt = released.sharded(init_device_mesh("cpu", (ranks,)) if ranks else None)
+SHARDED = [(release, name) for release, checkpoints in released.SHARDED.items() for name in checkpoints]
+
+
+def resume(ranks, release, name):
+    mesh = init_device_mesh("cpu", (ranks,)) if ranks else None
+    model, opt = released.sharded(released.SHARDED[release][name], mesh)
     state = released.checkpoint_of(model, opt)
-    dcp.load(state, checkpoint_id=DATA / "sharded")
+    dcp.load(state, checkpoint_id=stored(release, name))
     set_state_dict(model, opt, **state)
     for moment, seeds in {"saved": [], "continued": [3, 4]}.items():
         released.step_sharded(opt, seeds)
         found = released.checkpoint_of(model, opt)
         if not ranks:  # Only a DTensor's remainder is exported as int32.
             states = found["optim_state_dict"]["state"]
-            states.update({name: {**own, "remainder": own["remainder"].int()} for name, own in states.items()})
-        assert_holds(released.plain(found), recorded("sharded")[moment])
+            for key in [key for key, state in states.items() if "remainder" in state]:
+                states[key] = {**states[key], "remainder": states[key]["remainder"].int()}
+        assert_holds(released.plain(found), recorded(release, name)[moment])
 
 
-def test_a_released_distributed_checkpoint_resumes_on_two_ranks(tmp_path):
+def test_released_distributed_checkpoints_resume_on_two_ranks(tmp_path):
     pool = Pool(2, lambda: tmp_path)
     try:
-        pool.run(resume, ranks=2)
+        for release, name in SHARDED:
+            pool.run(resume, ranks=2, release=release, name=name)
     finally:
         pool.close()
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_released_distributed_checkpoint_resumes_in_one_process():
-    resume(ranks=0)
+@pytest.mark.parametrize(("release", "name"), [each for each in SHARDED if "eight-bit" not in each[1]])
+def test_a_released_distributed_checkpoint_resumes_in_one_process(release, name):
+    """Not on the same bits with 8-bit moments, whose blocks follow the shards."""
+    resume(0, release, name)
 
 
 def bits_of(name):
-    """The release rounded stochastically with other noise, as docs/modes.md says. Those cases hold today's bits."""
-    return (recorded("steps") | json.loads((DATA.parent / "stochastic-steps.json").read_text()))[name]
+    """The first release's, except that it rounded stochastically with other noise, as docs/modes.md says."""
+    first, second = (recorded(release, "steps") for release in released.RELEASES)
+    return second[name] if released.STEPS[name][2].get("master") == "none" else first.get(name, second[name])
 
 
 @pytest.mark.parametrize("name", released.ON_EVERY_BACK_END)
@@ -121,15 +163,16 @@ def test_every_back_end_gives_the_released_bits(device, name):
     assert released.trained(name, device) == bits_of(name)
 
 
-@pytest.mark.parametrize("name", released.ON_THE_CPU)
+@pytest.mark.parametrize("name", released.ON_THE_CPU | released.SINCE_4F14ED8)
 def test_the_cpu_gives_the_released_bits(name):
     assert released.trained(name) == bits_of(name)
 
 
-def test_released_calls_keep_their_meaning():
+@each_release
+def test_released_calls_keep_their_meaning(release):
     """Parameters keep their names, defaults and places. A new one must be optional, and come after them."""
     today = released.signatures()
-    for name, old in recorded("signatures").items():
+    for name, old in recorded(release, "signatures").items():
         assert name in today
         if old is None:
             assert today[name] is None, name
@@ -142,10 +185,11 @@ def test_released_calls_keep_their_meaning():
         assert [key for key, kind, default in added if default == "required" and "VAR" not in kind] == [], name
 
 
-def test_released_command_lines_keep_their_meaning():
+@each_release
+def test_released_command_lines_keep_their_meaning(release):
     """A flag may gain choices or become optional. Where its default was all of them, it still is."""
     today = released.flags()
-    for command, arguments in recorded("flags").items():
+    for command, arguments in recorded(release, "flags").items():
         for flag, old in arguments.items():
             assert flag in today[command], command
             new = today[command][flag]
