@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from mpt import legacy as _legacy
 from mpt.casting import cast_model
-from mpt.config import MixedPrecisionConfig
-from mpt.context import MixedPrecisionContext
-from mpt.flat import FlatBuffer
+from mpt.context.config import MixedPrecisionConfig
+from mpt.context.context import MixedPrecisionContext
+from mpt.context.flat import FlatBuffer
 from mpt.gradients import (
     accumulate_,
     are_gradients_exploding,
@@ -27,13 +27,13 @@ from mpt.gradients import (
     zero_,
 )
 from mpt.huggingface import TrainerMixin
-from mpt.optim.adam import Adam, AdamW
-from mpt.optim.lamb import Lamb
-from mpt.optim.lion import Lion
-from mpt.optim.muon import Muon
 from mpt.optim.optimizer import Optimizer
-from mpt.optim.rmsprop import RMSprop
-from mpt.optim.sgd import SGD
+from mpt.optim.rules.adam import Adam, AdamW
+from mpt.optim.rules.lamb import Lamb
+from mpt.optim.rules.lion import Lion
+from mpt.optim.rules.muon import Muon
+from mpt.optim.rules.rmsprop import RMSprop
+from mpt.optim.rules.sgd import SGD
 from mpt.optim.wrapping import MasterOptimizer
 from mpt.policy import PrecisionConfig, PrecisionPolicy, select_dtype
 from mpt.scaler import LossScaler
@@ -51,9 +51,9 @@ else:
         return benchmark
 
 
-_legacy.register()
+_legacy.register(vars())
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "SGD",

@@ -14,8 +14,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from mpt.kernels import backends, eager
-from mpt.optim import masters
-from mpt.optim.groups import members
+from mpt.optim.base import FusedOptimizer
+from mpt.optim.groups import ParamRef, param_refs
 from mpt.optim.optimizer import Optimizer
 from mpt.optim.wrapping import MasterOptimizer
 from mpt.policy import DTYPE_NAMES, DTYPES, POLICY_NAMES, Precision, PrecisionPolicy, config_of, resolve
@@ -76,8 +76,6 @@ def cast_model(
         raise TypeError(
             f"cast_model needs a torch.nn.Module, got {type(model).__name__}; pass the model itself, not its parameters"
         )
-    if isinstance(optimizer, MasterOptimizer):
-        optimizer = optimizer._synced()
     if grad_dtype is not None and grad_dtype not in DTYPES:
         raise ValueError(f"grad_dtype must be None, {DTYPE_NAMES}, got {grad_dtype!r}")
     destination = None if device is None else _usable_device(device)
@@ -95,7 +93,7 @@ def cast_model(
         for parameter, cast in casts.items():
             _cast_parameter(parameter, cast)
         if optimizer is not None:
-            optimizer._set_masters(values)
+            optimizer._changing_masters(lambda masters: masters.set(values))
     except BaseException:  # out of memory for the state, say: the rounded weights must not be all that is left
         for parameter, data, grad in before:
             parameter.grad, parameter.data = None, data
@@ -207,33 +205,31 @@ def _check_parameter(p: Tensor, cast: _Cast) -> None:
 
 
 def _masters(
-    optimizer: Optimizer, casts: dict[Tensor, _Cast], destination: torch.device | None
-) -> list[tuple[Tensor, Tensor]]:
-    """The fp32 value of each trainable parameter of the optimizer, once it is known to accept the cast."""
-    if not isinstance(optimizer, Optimizer):
+    optimizer: FusedOptimizer, casts: dict[Tensor, _Cast], destination: torch.device | None
+) -> list[tuple[ParamRef, Tensor]]:
+    """The fp32 value of each parameter that is to have a master, once the optimizer is known to accept the cast."""
+    if not isinstance(optimizer, FusedOptimizer):
         kind = type(optimizer)
         raise TypeError(
             f"optimizer must be an mpt optimizer such as mpt.AdamW, got {kind.__module__}.{kind.__name__}; "
             "other optimizers keep no masters, so wrap them in mpt.MasterOptimizer or leave the argument out"
         )
-    groups = {p: {**optimizer.defaults, **group} for group in optimizer.param_groups for p in group["params"]}
-    if not any(p in casts for p in groups):
+    masters, refs = optimizer._masters(), list(param_refs(optimizer.param_groups))
+    if not any(ref.param in casts for ref in refs):
         raise ValueError(
             "optimizer holds none of this model's parameters; build it from model.parameters() of this model"
         )
-    trainable = [p for p in groups if p.requires_grad and (p in casts or p.dtype in DTYPES)]
-    for device in {destination if destination and p in casts else p.device for p in trainable}:
+    kept = [ref for ref in refs if masters.is_kept(ref.param) and (ref.param in casts or ref.param.dtype in DTYPES)]
+    for device in {destination if destination and ref.param in casts else ref.param.device for ref in kept}:
         backends.choose(device)
-    for p in trainable:
-        if p in casts and casts[p].dtype == torch.float16 and groups[p]["master"] == "split":
+    for ref in kept:
+        group, cast = masters.spec_of(ref.group), casts.get(ref.param)
+        if cast and cast.dtype == torch.float16 and group.master == "split":
             raise ValueError(
-                f"parameter {casts[p].name!r} would be fp16 in a group with master='split', which needs "
+                f"parameter {cast.name!r} would be fp16 in a group with master='split', which needs "
                 "bf16; use master='auto', or cast to torch.bfloat16"
             )
-    for group in optimizer.param_groups:
-        optimizer._spec(group)
-    wanted = set(trainable)
-    return [(m.param, masters.best_value(optimizer, m)) for m in members(optimizer.param_groups) if m.param in wanted]
+    return [(ref, masters.best_value(ref)) for ref in kept]
 
 
 def _cast_parameter(p: Tensor, cast: _Cast) -> None:

@@ -14,7 +14,7 @@ import torch
 from mpt.engine import operations, transfer
 from mpt.engine.admission import DeviceScalar, Operand
 from mpt.engine.arguments import TensorArgs, Tensors, limit
-from mpt.engine.binding import Call
+from mpt.engine.binding import PreparedCall
 from mpt.engine.distributed import shards
 from mpt.engine.norms import any_unit_clipped
 from mpt.engine.scale import check_scale
@@ -84,7 +84,7 @@ def clip_by_value_(grads: Tensors, max_value: float = 1.0) -> None:
     operations.clip_by_value(_operand(grads), limit(max_value, "max_value"), in_place=True).run()
 
 
-def _clip_each(grads: Operand, max_norm: float, in_place: bool) -> Call:
+def _clip_each(grads: Operand, max_norm: float, in_place: bool) -> PreparedCall:
     return operations.clip_units(grads, None, 1.0, limit(max_norm, "max_norm"), unitwise=False, in_place=in_place).run()
 
 

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from mpt.optim.adam import AdamW
-from mpt.optim.optimizer import Optimizer
-from mpt.optim.wrapping import MasterOptimizer
+from mpt.optim.base import FusedOptimizer
+from mpt.optim.rules.adam import AdamW
 from mpt.scaler import LossScaler
 
 if TYPE_CHECKING:
@@ -71,11 +70,11 @@ class TrainerMixin(_Base):
                 owner, _, attribute = name.rpartition(".")
                 setattr(self.model.get_submodule(owner), attribute, param)
 
-    def _fused_optimizer(self) -> Optimizer | MasterOptimizer:
+    def _fused_optimizer(self) -> FusedOptimizer:
         optimizer = self.optimizer
         while hasattr(optimizer, "optimizer"):  # Accelerate's wrapper does not forward mpt's attributes
             optimizer = optimizer.optimizer
-        if not isinstance(optimizer, Optimizer | MasterOptimizer):
+        if not isinstance(optimizer, FusedOptimizer):
             raise TypeError(
                 f"mpt.TrainerMixin leaves clipping to the optimizer, and {type(optimizer).__name__} is not one of "
                 "mpt's; use one that is, pass an mpt.MasterOptimizer in `optimizers`, or leave the mixin out"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,11 @@ from mpt.engine.distributed import ranks
 from mpt.engine.scale import Counters, Scale, Schedule, check_scale
 from mpt.kernels.launches import ASSIGNMENT, HOST, Launch, Queue
 from mpt.optim import backward, frameworks
-from mpt.optim.checkpoint import FORMAT_KEY
-from mpt.optim.groups import Member, members
+from mpt.optim.base import FusedOptimizer
+from mpt.optim.groups import ParamRef, param_refs
 from mpt.optim.optimizer import Optimizer
+from mpt.optim.state.checkpoint import FORMAT_KEY
+from mpt.optim.stepper import StepInputs
 
 _FORMAT = 1
 _FP16_REMEDY = (
@@ -38,7 +40,7 @@ class LossScaler(torch.amp.GradScaler):
     # that is known.
     _overflows: dict[int, torch.Tensor | None]
     _stepped: set[int]
-    _was_read = False  # since a context last reset this, so that a new loss may have been scaled
+    _was_read = False
     _before_first_use: tuple[float, Counters]
 
     def __init__(
@@ -89,7 +91,7 @@ class LossScaler(torch.amp.GradScaler):
         return self._state
 
     def _beside(self, optimizer: torch.optim.Optimizer) -> Scale:
-        first = next(members(optimizer.param_groups), None)
+        first = next(param_refs(optimizer.param_groups), None)
         return self._on(first.weight.device if first else torch.device("cpu"))
 
     # For `MixedPrecisionContext`, which checks gradients without an optimizer
@@ -100,6 +102,11 @@ class LossScaler(torch.amp.GradScaler):
     def _recording(self, overflow: torch.Tensor) -> list[Launch]:
         """Count one update, on gradients that were divided by `_divisor`."""
         return self._on(overflow.device).update(overflow, self._schedule) if self._enabled else []
+
+    def _take_was_read(self) -> bool:
+        """Whether a loss may have been scaled since the last call."""
+        was_read, self._was_read = self._was_read, False
+        return was_read
 
     def _become(self, other: "LossScaler") -> None:
         """Unlike `reset`, this also replaces the settings and forgets the device."""
@@ -168,35 +175,30 @@ class LossScaler(torch.amp.GradScaler):
         elif all(frameworks.is_transparent(layer, Optimizer.step) for layer in layers):
             result = self._step_fused(optimizer, fused, partial(optimizer.step, *args, **kwargs))
         else:
-            result = self._step_through_stranger(optimizer, fused, partial(optimizer.step, *args, **kwargs))
+            result = self._step_via_unknown_wrapper(optimizer, fused, partial(optimizer.step, *args, **kwargs))
         self._stepped.add(key)
         return result
 
-    def _step_fused(self, optimizer: Any, fused: Optimizer, step: Any, **scaling: Any) -> Any:
-        key = _identity(optimizer)
-        if key in self._overflows:
-            scaling.setdefault("overflow", self._unscale(optimizer))
-        else:
-            scaling["scale"] = self._beside(optimizer).value
+    def _step_fused(self, optimizer: torch.optim.Optimizer, fused: FusedOptimizer, step: Any, **given: Any) -> Any:
+        key, inputs = _identity(optimizer), StepInputs(**given)
+        if key not in self._overflows:
+            inputs = inputs._replace(scale=self._beside(optimizer).value)
+        elif inputs.overflow is None:
+            inputs = inputs._replace(overflow=self._unscale(optimizer))
 
-        def recording(overflow: torch.Tensor) -> list[Launch]:
-            """Ends the step's own queue, so that after an interrupt a step that ran is known to have run."""
-            record = partial(self._overflows.__setitem__, key, overflow), partial(self._stepped.add, key)
-            return [Launch(ASSIGNMENT, record, native=True)]
+        def record(overflow: torch.Tensor) -> list[Launch]:
+            """Records the step in the same uninterruptible queue as its kernels."""
+            notes = partial(self._overflows.__setitem__, key, overflow), partial(self._stepped.add, key)
+            return [Launch(ASSIGNMENT, notes, native=True)]
 
-        try:
-            fused._scaling.clear()
-            fused._scaling.update(scaling, recording=recording)
-            result = step()
-        finally:
-            fused._scaling.clear()
+        result = fused._stepper.given(inputs._replace(record=record), step)
         if key in self._stepped:
-            self._overflows[key] = fused._status.live_nonfinite.clone()  # a copy, which no later step overwrites
+            self._overflows[key] = fused._stepper.status.live_nonfinite.clone()  # which no later step overwrites
         else:  # a wrapper has not called it
-            Queue(recording(torch.zeros_like(fused.step_skipped))).run()
+            Queue(record(torch.zeros_like(fused.step_skipped))).run()
         return result
 
-    def _step_through_stranger(self, optimizer: Any, fused: Optimizer, step: Any) -> Any:
+    def _step_via_unknown_wrapper(self, optimizer: torch.optim.Optimizer, fused: FusedOptimizer, step: Any) -> Any:
         """Code that mpt does not know runs before its step, and may read or edit the gradients.
 
         So they are unscaled first, and on an overflow that code is not run. float16 gradients cannot be unscaled in
@@ -206,19 +208,19 @@ class LossScaler(torch.amp.GradScaler):
         if not owners:  # it brings the gradients itself, as from a 16-bit copy of the model, and they are scaled
             return self._step_fused(optimizer, fused, step)
         waits = not transfer.is_capturing(self._beside(optimizer).value.device)
-        scaling: dict[str, Any]
+        check: Callable[[], None]
         if key in self._overflows or all(owner.param.grad.dtype != torch.float16 for owner in owners):  # type: ignore[union-attr]
-            overflow, scaling = self._unscale(optimizer), {"check": partial(_check_none_added, optimizer, owners)}
+            overflow, check = self._unscale(optimizer), partial(_check_none_added, optimizer, owners)
         elif waits:
             before = _Fingerprint(optimizer)
-            overflow, scaling = ~before.norms.isfinite().all(), {"check": before.check}
+            overflow, check = ~before.norms.isfinite().all(), before.check
         else:
             return self._step_fused(optimizer, fused, step)
-        if fused._shard_group is not None:
-            overflow = ranks.all_reduce_(overflow.float().reshape(1), fused._shard_group)[0] != 0
+        if (group := fused._stepper.shard_group) is not None:
+            overflow = ranks.all_reduce_(overflow.float().reshape(1), group)[0] != 0
         if waits and overflow.item():  # mpt's own step still counts the skip, and finds its cause
             return self._step_fused(optimizer, fused, fused._step, overflow=overflow)
-        return self._step_fused(optimizer, fused, step, **scaling)
+        return self._step_fused(optimizer, fused, step, check=check)
 
     @torch._disable_dynamo
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
@@ -327,42 +329,44 @@ class LossScaler(torch.amp.GradScaler):
         vars(self).update(state, _before_first_use=(value, Counters(*counters)), _schedule=schedule)
 
 
-def _fused_within(optimizer: Any) -> Optimizer | None:
+def _fused_within(optimizer: torch.optim.Optimizer) -> FusedOptimizer | None:
     """The mpt optimizer that does the work, if this is one or wraps one."""
-    return next((layer for layer in frameworks.layers(optimizer) if isinstance(layer, Optimizer)), None)
+    return next((layer for layer in frameworks.layers(optimizer) if isinstance(layer, FusedOptimizer)), None)
 
 
-def _identity(optimizer: Any) -> int:
+def _identity(optimizer: torch.optim.Optimizer) -> int:
     """The same for an mpt optimizer and its wrappers, or gradients could be unscaled once through each."""
     fused = _fused_within(optimizer)
     return id(optimizer if fused is None else fused._unwrapped())
 
 
-def _with_gradients(optimizer: Any) -> list[Member]:
+def _with_gradients(optimizer: torch.optim.Optimizer) -> list[ParamRef]:
     """One parameter for each gradient."""
-    return list({id(m.param.grad): m for m in members(optimizer.param_groups) if m.param.grad is not None}.values())
+    return list(
+        {id(ref.param.grad): ref for ref in param_refs(optimizer.param_groups) if ref.param.grad is not None}.values()
+    )
 
 
-def _gradients(owners: list[Member]) -> tuple[Operand, list[torch.Tensor]]:
+def _gradients(owners: list[ParamRef]) -> tuple[Operand, list[torch.Tensor]]:
     """To unscale in place: those that the kernels take, and those in float64, which other optimizers take too."""
     names, grads, doubles = [], [], []
-    for member in owners:
-        grad: Any = member.param.grad
+    for ref in owners:
+        grad: Any = ref.param.grad
         if grad.dtype == torch.float16:
             raise ValueError(
-                f"unscaling the float16 gradient of {member.name} in place would flush its small values to zero; "
+                f"unscaling the float16 gradient of {ref.name} in place would flush its small values to zero; "
                 + _FP16_REMEDY
             )
         grad = grad._values() if grad.is_sparse else grad
         if grad.dtype == torch.float64:
             doubles.append(grad)
         else:
-            names.append(f"the gradient of {member.name}")
+            names.append(f"the gradient of {ref.name}")
             grads.append(grad)
     return Operand(grads, names.__getitem__), doubles
 
 
-def _check_none_added(optimizer: Any, owners: list[Member]) -> None:
+def _check_none_added(optimizer: torch.optim.Optimizer, owners: list[ParamRef]) -> None:
     unscaled = {id(each) for owner in owners for each in (owner.param, owner.param.grad)}
     for owner in _with_gradients(optimizer):
         if unscaled.isdisjoint((id(owner.param), id(owner.param.grad))):
@@ -375,7 +379,7 @@ def _check_none_added(optimizer: Any, owners: list[Member]) -> None:
 class _Fingerprint:
     """Of an optimizer's gradients. The norms show an edit through `.data`, which no version counter does."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer, owners = optimizer, _with_gradients(optimizer)
         grads: list[Any] = [owner.param.grad for owner in owners]
         self._grads, self._versions = grads, [(id(grad), grad._version) for grad in grads]

@@ -11,10 +11,7 @@ from tests.processes import ROOT
 PUBLIC = (
     "",
     "casting",
-    "config",
     "context",
-    "context_weights",
-    "flat",
     "gradients",
     "huggingface",
     "legacy",

@@ -175,7 +175,8 @@ def test_released_calls_keep_their_meaning(release):
     for name, old in recorded(release, "signatures").items():
         assert name in today
         if old is None:
-            assert today[name] is None, name
+            # MasterOptimizer's methods were properties that gave the bound methods of an `Optimizer` within it.
+            assert today[name] == (today[name.removeprefix("Master")] if name.startswith("Master") else None), name
             continue
         new = today[name]
         by_place = [parameter for parameter in old if parameter[1] not in ("KEYWORD_ONLY", "VAR_KEYWORD")]

@@ -1,8 +1,8 @@
 """The binder: ties named operands to a plan, and notices when they change.
 
-What it knows of the operands is one immutable `Aim`. A new one is built aside and put in place by one assignment,
-so an error or an interrupt leaves the old one or the new one. A call on unchanged operands takes a few C loops;
-Python looks at tensors one by one only after one of those has failed.
+What it knows of the operands is one immutable `BoundAddresses`. A new one is built aside and put in place by one
+assignment, so an error or an interrupt leaves the old one or the new one. A call on unchanged operands takes a few C
+loops; Python looks at tensors one by one only after one of those has failed.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -46,14 +46,14 @@ class Column(NamedTuple):
     addresses: list[int]
 
 
-class Aim(NamedTuple):
+class BoundAddresses(NamedTuple):
     columns: Mapping[int, Column]
     addresses: Mapping[int, np.ndarray]  # whole columns
     rows: Rows
     needs_copies: bool
 
 
-class Call(NamedTuple):
+class PreparedCall(NamedTuple):
     """Checked and ready, with nothing written yet."""
 
     plan: Plan
@@ -61,34 +61,33 @@ class Call(NamedTuple):
     outputs: list[torch.Tensor]
     copies: Sequence[torch.Tensor] = ()  # which the queue's kernels use
 
-    def run(self, *then: Launch) -> "Call":
+    def run(self, *then: Launch) -> "PreparedCall":
         """`then` belongs to the same change: an interrupt cannot come between."""
         (Queue([*self.queue.launches, *then]) if then else self.queue).run()
         return self
 
 
 class Binding:
-    """Keeps no operand alive. Call `aim`, and if that succeeds, `prepare` with the same operands."""
+    """Keeps no operand alive. PreparedCall `try_bind`, and if that succeeds, `prepare` with the same operands."""
 
     def __init__(self, plan: Plan, roles: Roles, fixed: Operands | None = None) -> None:
-        """`fixed` operands are given only here. Their owner must keep them alive, apart and unchanged."""
+        """`fixed` operands are given only here. Their owner has laid them out as the entries say, and must keep them
+        alive, apart and unchanged."""
         self.plan, self._roles = plan, roles
-        addresses = {column: self._fixed_column(column, operand) for column, operand in (fixed or {}).items()}
-        self._aim = Aim({}, addresses, (), False)
+        addresses = {column: self._fixed_column(operand) for column, operand in (fixed or {}).items()}
+        self._bound = BoundAddresses({}, addresses, (), False)
         self._outputs: Guard | None = None  # of the last that were admitted
 
-    def _fixed_column(self, column: int, operand: Operand) -> np.ndarray:
+    def _fixed_column(self, operand: Operand) -> np.ndarray:
         addresses = np.zeros(len(self.plan.entries), np.int64)
-        for row, (entry, tensor) in enumerate(zip(self.plan.entries, operand.tensors, strict=True)):
+        for row, tensor in enumerate(operand.tensors):
             if tensor is not None:
-                if not entry.fits(column, tensor):
-                    raise ValueError(f"{operand.name(row)} is not laid out like its parameter; replace it")
-                addresses[row] = admit(tensor, operand.name(row), [entry.dtype(column)])
+                addresses[row] = admit(tensor, operand.name(row), [tensor.dtype])
         return addresses
 
-    def aim(self, operands: Operands) -> bool:
+    def try_bind(self, operands: Operands) -> bool:
         """False if the plan was made for other dtypes, shapes or devices. Raises if no plan could take them."""
-        old = self._aim
+        old = self._bound
         changed = {}
         for key, operand in operands.items():
             tensors, column = operand.tensors, old.columns.get(key)
@@ -107,7 +106,7 @@ class Binding:
             whole = {**old.addresses, **{key: self._whole(key, column) for key, column in changed.items()}}
             self._check_apart(operands, columns, whole)
             needs_copies = self._roles.output is not None or any(column.staged for column in columns.values())
-            self._aim = Aim(columns, whole, self._rows(whole), needs_copies)
+            self._bound = BoundAddresses(columns, whole, self._rows(whole), needs_copies)
         return True
 
     def _admit_column(self, key: int, operand: Operand) -> Column | None:
@@ -173,24 +172,24 @@ class Binding:
                     "to tie them, use the same tensor object for both, and otherwise clone one"
                 )
 
-    def prepare(self, operands: Operands, settings: Settings, stages: Stages) -> Call:
-        aim = self._aim
-        if aim.needs_copies:
+    def prepare(self, operands: Operands, settings: Settings, stages: Stages) -> PreparedCall:
+        bound = self._bound
+        if bound.needs_copies:
             call = self._prepare_through_copies(operands, settings, stages)
         else:
-            call = Call(self.plan, self.plan.prepare(aim.rows, settings, stages), [])
-        active = aim.columns[Row.GRAD].present
+            call = PreparedCall(self.plan, self.plan.prepare(bound.rows, settings, stages), [])
+        active = bound.columns[Row.GRAD].present
         for key in self._roles.written:
             tensors = operands[key].tensors
             torch.autograd.graph.increment_version(list(compress(tensors, active)) if active else tensors)
         return call
 
-    def _prepare_through_copies(self, operands: Operands, settings: Settings, stages: Stages) -> Call:
-        aim, entries = self._aim, self.plan.entries
-        addresses, active = dict(aim.addresses), aim.columns[Row.GRAD].present
+    def _prepare_through_copies(self, operands: Operands, settings: Settings, stages: Stages) -> PreparedCall:
+        bound, entries = self._bound, self.plan.entries
+        addresses, active = dict(bound.addresses), bound.columns[Row.GRAD].present
         copies: list[torch.Tensor] = []
         copy_back: list[Any] = []
-        for key, column in aim.columns.items():
+        for key, column in bound.columns.items():
             if not column.staged:
                 continue
             addresses[key] = addresses[key].copy()
@@ -213,7 +212,7 @@ class Binding:
         queue = self.plan.prepare(self._rows(addresses), settings, stages)
         if copy_back:
             queue = Queue([*queue.launches, Launch(HOST, tuple(copy_back), native=True)])
-        return Call(self.plan, queue, outputs, copies)
+        return PreparedCall(self.plan, queue, outputs, copies)
 
 
 def _present(operand: Operand, column: Column) -> Operand:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,12 +11,12 @@ import torch
 from mpt.engine import transfer
 from mpt.engine.admission import admit
 from mpt.engine.distributed.ranks import Replication, Totals
-from mpt.engine.layouts import Layout, has_layout
+from mpt.engine.layouts import Layout
 from mpt.engine.status import StepStatus
 from mpt.engine.units import Units, UnitShape, segment_reduce, starts
 from mpt.kernels.backends import backend_for
-from mpt.kernels.specs import TORCH_DTYPES, Dtype, NormSpec, ReduceSpec, Rule, UpdateSpec
-from mpt.kernels.tables import BLOCK, CHUNK, Coef, Partial, Row, Segment, Span, Tables, Verdict
+from mpt.kernels.specs import TORCH_DTYPES, Dtype, NormSpec, Rule, UpdateSpec
+from mpt.kernels.tables import CHUNK, Coef, Fact, Partial, Row, Segment, Span, Tables, Verdict
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -33,25 +33,17 @@ class Entry(NamedTuple):
     units: UnitShape = UnitShape()  # if it is clipped by units
     replication: Replication = Replication()
     noise: int = 0  # see `Row.NOISE`
-    whole_numel: int = 0  # over all its shards; needed only if its rule has reductions
-    batch: int | None = None  # if its rule has a step on the host: those of one batch go through that together
-    gain: float = 1.0  # see `Row.GAIN`
-
-    def fits(self, column: int, tensor: torch.Tensor) -> bool:
-        """Whether a tensor of state has the device, and the layout or size, that an address column needs."""
-        if column == Row.STEP or column in self.update.headers:
-            count = 1 if column == Row.STEP else -(-self.layout[0].numel() // BLOCK)
-            return tensor.device == self.device and tensor.numel() == count
-        return tensor.device == self.device and has_layout(tensor, self.layout)
+    facts: tuple[int, float, bool] = (0, 1.0, False)  # see `Fact`
+    batch: int | None = None  # if its rule has matrix passes: its number among the plan's `Batches`
 
     def dtype(self, column: int) -> torch.dtype:
-        """Of its tensor in an address column."""
-        return torch.float32 if column == Row.STEP else TORCH_DTYPES[_streams(self.update, self.norm)[column]]
+        """Of its tensor in an operand's address column."""
+        return TORCH_DTYPES[_streams(self.update, self.norm)[column]]
 
 
 @functools.cache
 def _streams(update: UpdateSpec, norm: NormSpec) -> Mapping[int, Dtype]:
-    return update.streams | norm.streams | dict.fromkeys(update.headers, Dtype.INT16)
+    return update.streams | norm.streams
 
 
 class DeviceTable:
@@ -78,12 +70,14 @@ class DeviceTable:
         self._order = order = np.array([row for kind in kinds for row in members[kind]], np.int32)
         # Without rows, one launch must still reach the verdict.
         self.rules = list(dict.fromkeys(update.rule for _, update, _ in kinds)) or [rules[0]]
-        self.width = max((update.width for _, update, _ in kinds), default=Row.MOMENT)
+        self.width = max((update.width for _, update, _ in kinds), default=Row.STATE)
 
-        self._facts = host = np.zeros((len(entries), self.width), np.int64)
-        facts = [(e.layout[0].numel(), offsets[e.group], e.position, e.units.length, e.noise) for e in entries]
-        host[:, [Row.NUMEL, Row.GROUP, Row.POSITION, Row.UNIT, Row.NOISE]] = np.array(facts, np.int64).reshape(-1, 5)
-        host[:, Row.GAIN] = np.array([entry.gain for entry in entries], np.float32).view(np.int32)
+        self._fixed_rows = host = np.zeros((len(entries), self.width), np.int64)
+        places = [(e.layout[0].numel(), offsets[e.group], e.position, e.units.length, e.noise) for e in entries]
+        host[:, [Row.NUMEL, Row.GROUP, Row.POSITION, Row.UNIT, Row.NOISE]] = np.array(places, np.int64).reshape(-1, 5)
+        known = np.array([entry.facts for entry in entries], np.float64).reshape(-1, Fact.COUNT)
+        host[:, Row.FACTS : Row.FACTS + Fact.COUNT] = known
+        host[:, Row.FACTS + Fact.GAIN] = known[:, Fact.GAIN].view(np.int64)
         for kind, rows in members.items():
             host[rows, Row.RULE] = self.rules.index(kind[1].rule)
         self._chunks = chunks = -(-host[order, Row.NUMEL] // CHUNK)
@@ -92,7 +86,6 @@ class DeviceTable:
         self.rule_sums = reductions.local.to(device) if reductions else transfer.to_device(np.zeros((2, 1, 0)), device)
         if reductions:
             host[:, Row.SUMS] = [reductions.slots[entry.position] * self.rule_sums.shape[2] for entry in entries]
-            host[:, Row.WHOLE_NUMEL] = [entry.whole_numel for entry in entries]
         self.units = Units(host, [entry.units for entry in entries], device)
         self.rows = transfer.Mirror(host.shape, torch.int64, device)
         self.settings = transfer.Mirror((offsets[-1],), torch.int64, device)
@@ -124,30 +117,33 @@ class DeviceTable:
             self._batches.setdefault(batch, []).append((update, span))
         self.updates = [each for batch in self._batches.values() for each in batch]
 
-    def updates_of(self, batch: int | None, emits: bool = False) -> list[tuple[UpdateSpec, Span]]:
-        return [(spec.emitting() if emits else spec, span) for spec, span in self._batches.get(batch, ())]
+    def updates_of(self, batch: int | None) -> list[tuple[UpdateSpec, Span]]:
+        return self._batches.get(batch, [])
 
-    def reductions(self, level: int) -> list[tuple[ReduceSpec, Span]]:
-        return [(ReduceSpec(spec, level), span) for spec, span in self.updates if level < len(spec.rule.reductions)]
+    def passes_of(self, batch: int | None, index: int) -> list[tuple[Any, Span]]:
+        """That one of the rules' passes. Without a batch: for all rows for which it comes before any matrix pass."""
+        if batch is None:
+            return [(spec.for_pass(index), span) for spec, span in self.updates if index < spec.rule.first_matrix_pass]
+        return [(spec.for_pass(index), span) for spec, span in self.updates_of(batch)]
 
     def rows_with(self, addresses: Mapping[int, np.ndarray]) -> np.ndarray:
         """The content of `Tables.rows`, given its address columns."""
-        rows = self._facts.copy()
+        rows = self._fixed_rows.copy()
         for column, values in addresses.items():
-            if column < self.width:  # or only another device's rules have so many moments
+            if column < self.width:  # or only another device's rules have so many slots
                 rows[:, column] = values
         return rows
 
     def neutral_coefs(self, limit: float) -> np.ndarray:
         """What `decide` would write where there is nothing to decide: every row is active, and only clamped."""
-        coefs = np.ones(self._facts.shape, np.float32)
+        coefs = np.ones(self._fixed_rows.shape, np.float32)
         with np.errstate(over="ignore"):
             coefs[:, Coef.LIMIT] = limit
         return coefs
 
     def segments(self, totals: Totals) -> torch.Tensor:
         """The chunks that belong to each slot; none for a tensor that is not here."""
-        rows, table = self._facts, np.zeros((len(totals.counted), Segment.COUNT), np.int64)
+        rows, table = self._fixed_rows, np.zeros((len(totals.counted), Segment.COUNT), np.int64)
         slots = [totals.slots[position] for position in rows[:, Row.POSITION].tolist()]
         table[slots, Segment.FIRST] = rows[:, Row.FIRST_CHUNK]
         table[slots, Segment.END] = rows[:, Row.FIRST_CHUNK] - (-rows[:, Row.NUMEL] // CHUNK)

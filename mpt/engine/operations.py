@@ -1,4 +1,4 @@
-"""The operations on lists of tensors. Results stay on the device. One that returns a `Call` has not run it."""
+"""The operations on lists of tensors. Results stay on the device. One that returns a `PreparedCall` has not run it."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import torch
 
 from mpt.engine import admission, recent
 from mpt.engine.admission import DeviceScalar, Operand
-from mpt.engine.binding import Call, Operands
+from mpt.engine.binding import Operands, PreparedCall
 from mpt.engine.distributed import shards
 from mpt.engine.norms import each_norm, joint_norm
 from mpt.engine.plan import Stages
@@ -46,7 +46,7 @@ _RESCALE = {
 }
 
 
-def _prepare(op: OpSpec, operands: Operands, settings: Settings = _NO_SETTINGS) -> Call:
+def _prepare(op: OpSpec, operands: Operands, settings: Settings = _NO_SETTINGS) -> PreparedCall:
     """Raises, with nothing written, unless the kernels can take the operands."""
     admission.check_not_tracing()
     for operand in operands.values():
@@ -55,7 +55,7 @@ def _prepare(op: OpSpec, operands: Operands, settings: Settings = _NO_SETTINGS) 
     return recent.bind(op, operands).prepare(operands, settings, op.stages)
 
 
-def _prepare_on_shards(op: OpSpec, operands: Operands, settings: Settings) -> Call:
+def _prepare_on_shards(op: OpSpec, operands: Operands, settings: Settings) -> PreparedCall:
     """All operands go where the one that is written lies, or else the gradient, with pending sums carried out."""
     leader = operands.get(WEIGHT, operands[GRAD])
     for operand in operands.values():
@@ -75,7 +75,7 @@ def _prepare_on_shards(op: OpSpec, operands: Operands, settings: Settings) -> Ca
         launches += [Launch(HOST, (copy,)) for copy in back]
         torch.autograd.graph.increment_version(leader.tensors)
     alive: Sequence[torch.Tensor] = [*call.copies, *(t for operand in local.values() for t in operand.tensors)]
-    return Call(call.plan, Queue(launches), list(map(shards.wrapped_like, call.outputs, wholes)), alive)
+    return PreparedCall(call.plan, Queue(launches), list(map(shards.wrapped_like, call.outputs, wholes)), alive)
 
 
 def _norms(grads: Operand, order: float) -> torch.Tensor:
@@ -94,11 +94,11 @@ def global_norm(grads: Operand, order: float) -> torch.Tensor:
     return _prepare(_GLOBAL_NORM, {GRAD: grads}).run().plan.status.last_norm()
 
 
-def clip_by_value(grads: Operand, limit: float, in_place: bool) -> Call:
+def clip_by_value(grads: Operand, limit: float, in_place: bool) -> PreparedCall:
     return _prepare(_CLAMP[in_place], {GRAD: grads}, Settings(_NO_STEP, (GroupSettings(1.0, limit),)))
 
 
-def clip_globally(grads: Operand, max_norm: float, order: float, in_place: bool) -> Call:
+def clip_globally(grads: Operand, max_norm: float, order: float, in_place: bool) -> PreparedCall:
     """The plan's status has the norm. In place, it says `skipped` if nothing was clipped."""
     step = StepSettings(1.0, 0.0, _AFTER_GLOBAL_NORM[in_place], max_norm=max_norm)
     if order != 2:
@@ -111,7 +111,7 @@ _AFTER_GLOBAL_NORM = OnNonfinite.NO_CLIP, OnNonfinite.SKIP_UNLESS_CLIPPING
 
 def clip_units(
     grads: Operand, weights: Operand | None, ratio: float, floor: float, unitwise: bool, in_place: bool
-) -> Call:
+) -> PreparedCall:
     """Holds each unit's norm to `ratio * max(its weights' norm, floor)`."""
     rule = rules.SHRINK if in_place else rules.COPY
     op = _op(rule, Stages(decide=False), Norm.UNITS, unitwise, in_place=in_place, copies=not in_place)
@@ -119,23 +119,23 @@ def clip_units(
     return _prepare(op, operands, Settings(_NO_STEP, (GroupSettings(ratio=ratio, floor=floor),)))
 
 
-def divide(grads: Operand, divisor: Scalar, in_place: bool) -> Call:
+def divide(grads: Operand, divisor: Scalar, in_place: bool) -> PreparedCall:
     """In place, or into new fp32 tensors; see `overflowed`."""
     return _prepare(_DIVIDE[in_place], {GRAD: grads}, Settings(_NO_STEP, (GroupSettings(hypers=(divisor,)),)))
 
 
-def overflowed(division: Call) -> torch.Tensor:
+def overflowed(division: PreparedCall) -> torch.Tensor:
     """After it has run, a 0-dim bool: whether any result is not finite."""
     return division.plan.on_any_rank(division.plan.status.wrote_nonfinite())
 
 
-def copy(targets: Operand, sources: Operand) -> Call:
+def copy(targets: Operand, sources: Operand) -> PreparedCall:
     return _prepare(_COPY, {GRAD: sources, WEIGHT: targets})
 
 
-def add(totals: Operand, grads: Operand) -> Call:
+def add(totals: Operand, grads: Operand) -> PreparedCall:
     return _prepare(_ADD, {GRAD: grads, WEIGHT: totals})
 
 
-def zero(grads: Operand) -> Call:
+def zero(grads: Operand) -> PreparedCall:
     return _prepare(_ZERO, {GRAD: grads})

@@ -49,11 +49,13 @@ def _meeting(ranges: list[tuple[int, int, int]]) -> Iterator[list[int]]:
     reached = 0
     for start, end, index in sorted(ranges):
         if start >= reached:
-            yield from [cluster] * (len(cluster) > 1)
+            if len(cluster) > 1:
+                yield cluster
             cluster = []
         cluster.append(index)
         reached = max(reached, end)
-    yield from [cluster] * (len(cluster) > 1)
+    if len(cluster) > 1:
+        yield cluster
 
 
 def _by_columns(tensors: Sequence[torch.Tensor], cluster: list[int]) -> Iterator[list[int]]:

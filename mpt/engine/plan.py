@@ -11,10 +11,11 @@ from mpt.engine import transfer
 from mpt.engine.admission import DeviceScalar
 from mpt.engine.device_table import DeviceTable, Entry
 from mpt.engine.distributed.ranks import Ranks, Totals
+from mpt.engine.matrices import Batches
 from mpt.engine.settings import Settings, encode, group_offsets
 from mpt.engine.status import StepStatus
 from mpt.kernels.launches import HOST, Launch, Queue
-from mpt.kernels.specs import Norm, NormSpec, PassSpec, Rule
+from mpt.kernels.specs import MatrixPass, Norm, NormSpec, PassSpec, Rule
 from mpt.kernels.tables import Partial, Span
 
 Rows = tuple[np.ndarray, ...]  # the content of `Tables.rows`, for each device
@@ -42,13 +43,10 @@ class Plan:
         ranks: Ranks,
         status: StepStatus,
         home: torch.device,
-        batch_steps: Sequence[Callable[[], object]] = (),
+        batches: Batches | None = None,
     ) -> None:
-        """`rules` has one for each group. `home` is where the verdict is reached if there are no entries.
-
-        `batch_steps` are what the host does to the scratch of each `Entry.batch`, between its two passes.
-        """
-        self._batch_steps = batch_steps
+        """`rules` has one for each group. `home` is where the verdict is reached if there are no entries."""
+        self._batches = batches
         members: dict[torch.device, list[int]] = {} if entries else {home: []}
         for index, entry in enumerate(entries):
             members.setdefault(entry.device, []).append(index)
@@ -61,7 +59,7 @@ class Plan:
         with torch.inference_mode(False):
             self.status = status.moved_to(self.devices, max((entry.position + 1 for entry in entries), default=0))
             # By the groups' rules and not the entries', so that every rank makes the same collectives.
-            self._levels, sums = max(len(rule.reductions) for rule in rules), max(rule.sums for rule in rules)
+            self._levels, sums = max(rule.first_matrix_pass for rule in rules), max(rule.sums for rule in rules)
             self._reductions = Totals(ranks, sums, self.devices[0]) if sums else None
             self.parts = [
                 DeviceTable(device, [entries[k] for k in own], rules, offsets, self.status, self._reductions)
@@ -82,8 +80,8 @@ class Plan:
                 return True
         return False
 
-    def surroundings(self) -> list[object]:
-        return [part.backend.surroundings(part.device) for part in self.parts]
+    def launch_context(self) -> list[object]:
+        return [part.backend.launch_context(part.device) for part in self.parts]
 
     def rows(self, addresses: Mapping[int, np.ndarray]) -> Rows:
         """From address columns with a value for each entry."""
@@ -98,7 +96,7 @@ class Plan:
         if capturing and len(self.parts) > 1:
             raise RuntimeError("a CUDA graph cannot capture work on several devices; capture one call for each")
         shares_overflow = self.spans_ranks and isinstance(settings.step.overflow, DeviceScalar)
-        key = (stages, shares_overflow, *self.surroundings())
+        key = (stages, shares_overflow, *self.launch_context())
         if (queue := self._queues.get(key)) is None:
             with torch.inference_mode(False):
                 queue = self._queues[key] = Queue(list(self._launches(stages, shares_overflow, capturing)))
@@ -125,8 +123,7 @@ class Plan:
     def _launches(self, stages: Stages, shares_overflow: bool, capturing: bool) -> Iterator[Launch]:
         for part in self.parts:
             passes: list[tuple[PassSpec, Span]] = [*_measures(part, stages), *(part.updates if stages.update else ())]
-            passes += (each for level in range(self._levels) for each in part.reductions(level))
-            passes += (each for batch in range(len(self._batch_steps)) for each in part.updates_of(batch, emits=True))
+            passes += [(spec.for_pass(k), span) for spec, span in part.updates for k in range(len(spec.rule.passes))]
             part.backend.tune(part.tables, passes, capturing)
         if fused := self._fused_clips(stages):
             yield from fused
@@ -142,28 +139,53 @@ class Plan:
             if self.totals and (shares_overflow or stages.measure):
                 totals = [self.totals.result.to(part.device) for part in self.parts]
                 yield from self._joint_totals(self.totals, stages, totals)
-            yield from self._decisions(totals, counts=not self._levels)
+            # Each decide works from the old step counts, so the last one advances them.
+            yield from self._decisions(not self._levels and not self._batches, totals)
             for level in range(self._levels):
-                yield from self._reducing(level)
-                yield from self._decisions([None] * len(totals), counts=level + 1 == self._levels)
-        for part in self.parts if stages.update else ():
-            yield from (part.backend.update(part.tables, *each) for each in part.updates_of(None))
-        for batch, step in enumerate(self._batch_steps):
-            for emits in (True, False):
-                for part in self.parts:
-                    yield from (part.backend.update(part.tables, *each) for each in part.updates_of(batch, emits))
-                yield from [_on_host(step)] * emits
+                yield from self._reduce_pass(None, level)
+                yield from self._decisions(level + 1 == self._levels and not self._batches)
+        if self._batches:
+            yield from self._batch_by_batch(self._batches)
+        if stages.update:
+            yield from self._updates(None)
+        if self._batches:
+            yield from self._decisions(counts=True)
 
-    def _decisions(self, totals: Sequence[torch.Tensor | None], counts: bool) -> Iterator[Launch]:
-        for part, total in zip(self.parts, totals, strict=True):
+    def _batch_by_batch(self, batches: Batches) -> Iterator[Launch]:
+        """From its first matrix pass on, a batch goes through the rest of its rule before the next takes the scratch.
+
+        Running out of memory must change nothing. So the workspace is claimed first, and the largest batch's matrix
+        function runs before anything is written.
+        """
+        yield _on_host(batches.claim_workspace)
+        for number, rule in enumerate(batches.rules):
+            for index in range(rule.first_matrix_pass, len(rule.passes)):
+                if isinstance(matrix_pass := rule.passes[index], MatrixPass):
+                    for part in self.parts:
+                        yield from (part.backend.update(part.tables, *each) for each in part.passes_of(number, index))
+                    yield _on_host(partial(batches.apply, number, matrix_pass))
+                else:
+                    yield from self._reduce_pass(number, index)
+                    yield from self._decisions(counts=False)
+            yield from self._updates(number)
+        yield _on_host(batches.free_workspace)
+
+    def _updates(self, batch: int | None) -> Iterator[Launch]:
+        for part in self.parts:
+            yield from (part.backend.update(part.tables, *each) for each in part.updates_of(batch))
+
+    def _decisions(self, counts: bool, totals: Sequence[torch.Tensor] = ()) -> Iterator[Launch]:
+        """With `totals`, one for each device, they reach the verdict first. Later ones only renew coefficients."""
+        for index, part in enumerate(self.parts):
             for number, rule in enumerate(part.rules):
-                if total is not None or counts or rule.reductions:
-                    yield part.backend.decide(part.tables, rule, number, None if number else total, counts)
+                if totals or counts or rule.sums:
+                    total = totals[index] if totals and not number else None
+                    yield part.backend.decide(part.tables, rule, number, total, counts)
 
-    def _reducing(self, level: int) -> Iterator[Launch]:
-        """Leaves the rules' sums up to this level, over whole tensors, in each device's `Tables.sums`."""
+    def _reduce_pass(self, batch: int | None, index: int) -> Iterator[Launch]:
+        """Leaves the rules' sums up to this pass, over whole tensors, in each device's `Tables.sums`."""
         for part, segments in zip(self.parts, self._segments, strict=True):
-            yield from (part.backend.reduce(part.tables, *each) for each in part.reductions(level))
+            yield from (part.backend.reduce(part.tables, *each) for each in part.passes_of(batch, index))
             yield part.backend.sum_segments(part.tables.reduced, segments, part.rule_sums[0], part.rule_sums[1])
         if self._has_shards:
             yield _on_host(self._reduce_shards)
@@ -196,7 +218,8 @@ class Plan:
             if not stages.measure:  # only an overflow is shared, and no stale sum must take the blame for it
                 yield _on_host(part.tables.partials.zero_)
             found = joint.local if part is self.parts[0] else torch.empty_like(joint.local, device=part.device)
-            others += [found] * (found is not joint.local)
+            if found is not joint.local:
+                others.append(found)
             yield part.backend.sum_segments(part.tables.partials, segments, found[0], found[1])
 
         def reduce() -> None:

@@ -41,13 +41,13 @@ class OpSpec:
 class CachedPlan(NamedTuple):
     op: OpSpec
     key: tuple[object, ...]
-    surroundings: list[object]
+    launch_context: list[object]
     binding: Binding
 
     def is_free(self) -> bool:
         """A GPU's tables may be used again only in the stream that last used them, or two calls could overlap."""
         plan = self.binding.plan
-        return not plan.on_gpu or (self.surroundings == plan.surroundings() and not plan.is_capturing())
+        return not plan.on_gpu or (self.launch_context == plan.launch_context() and not plan.is_capturing())
 
 
 class _Recent(threading.local):
@@ -59,7 +59,7 @@ _recent = _Recent()
 
 
 def bind(op: OpSpec, operands: Operands, wholes: Sequence[torch.Tensor] | None = None) -> Binding:
-    """A binding that is aimed at the operands. If they are shards, `wholes` are the gradients' DTensors."""
+    """A binding that points at the operands. If they are shards, `wholes` are the gradients' DTensors."""
     # Meshes of process groups that were made anew are equal to the old ones, so they go by identity.
     sharding = [shard and (id(shard.mesh), shard.cuts) for shard in map(shards.shard_spec, wholes)] if wholes else None
     key, recent = (os.environ.get("MPT_BACKEND"), sharding, *operands), _recent.plans
@@ -67,13 +67,13 @@ def bind(op: OpSpec, operands: Operands, wholes: Sequence[torch.Tensor] | None =
         if any_nested(operand.tensors):
             recent = []
     for cached in recent:
-        if cached.op is op and cached.key == key and cached.is_free() and cached.binding.aim(operands):
+        if cached.op is op and cached.key == key and cached.is_free() and cached.binding.try_bind(operands):
             if cached is not recent[0]:
                 _recent.plans = [cached, *(other for other in recent if other is not cached)]
             return cached.binding
     binding = _new_binding(op, operands, wholes or operands[Row.GRAD].tensors)
     if not binding.plan.is_capturing():  # a graph keeps its tables to itself
-        _recent.plans = [CachedPlan(op, key, binding.plan.surroundings(), binding), *recent[: _KEPT - 1]]
+        _recent.plans = [CachedPlan(op, key, binding.plan.launch_context(), binding), *recent[: _KEPT - 1]]
     return binding
 
 
@@ -91,7 +91,7 @@ def _new_binding(op: OpSpec, operands: Operands, wholes: Sequence[torch.Tensor])
     entries = [_entry(op, operands, index, whole) for index, whole in enumerate(wholes)]
     ranks = Ranks({entry.position: entry.replication for entry in entries}, uneven=True)
     binding = Binding(Plan(entries, [op.rule], ranks, StepStatus({}, {}), torch.device("cpu")), roles)
-    if not binding.aim(operands):
+    if not binding.try_bind(operands):
         raise ValueError("the tensors that this call writes have different strides; lay them out alike")
     return binding
 

@@ -34,7 +34,6 @@ class GroupSettings(NamedTuple):
     clip_value: float = math.inf
     ratio: float = math.inf
     floor: float = 1.0
-    ema_rate: float = 0.0
     hypers: tuple[Scalar, ...] = ()  # what the rule's `prepare` takes
 
 

@@ -18,10 +18,10 @@ class Backend(Protocol):
     """What `mpt.kernels.cpu` and `mpt.kernels.gpu` both offer.
 
     Each function compiles its kernel if need be, and gives a launch that keeps its arguments alive and runs nothing
-    yet. A launch may be used again for as long as `surroundings` gives an equal value.
+    yet. A launch may be used again for as long as `launch_context` gives an equal value.
     """
 
-    def surroundings(self, device: torch.device) -> object:
+    def launch_context(self, device: torch.device) -> object:
         """The threads or the stream that a launch would use now."""
 
     def tune(self, tables: Tables, passes: Iterable[tuple[PassSpec, Span]], capturing: bool) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from mpt.kernels import eager, quantization
 from mpt.kernels.quantization import NEAREST
-from mpt.kernels.specs import Coding
+from mpt.kernels.slots import Coding
 from mpt.kernels.tables import BLOCK
 
 _NAMES = ("decode", "log_header", "encode_log", "decode_log", "over_root", "relative_header", "encode_relative")

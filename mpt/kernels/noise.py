@@ -12,7 +12,7 @@ FIRST, SECOND = 0x21F0AAAD, 0x735A2D97
 # Odd, with no pattern in their bits: the fractions of the square roots of 2 and 11.
 THIRD, FOURTH = 0x6A09E667, 0x510E527F
 
-WEIGHT_NOISE, MOMENT_NOISE = 0, 1  # moment k takes MOMENT_NOISE + k
+WEIGHT_NOISE, STATE_NOISE = 0, 1  # slot k takes STATE_NOISE + k
 
 
 def mix(x: Lanes, key: Lanes) -> Lanes:

@@ -42,7 +42,6 @@ halves: Callable[[Lanes, Any], Lanes]  # (an int32 for each pair, tile): its low
 load_factors: Callable[[Any, Several, Any], Lanes]  # (`Tables.factors`, row, tile): each element's unit's factor
 larger: Callable[[Lanes, Lanes], Lanes]  # of two int32s
 smaller: Callable[[Lanes, Lanes], Lanes]
-low_bits: Callable[[Lanes], Lanes]  # an int64 cut to an int32
 to_float: Callable[[Lanes], Lanes]  # an int32's value as fp32
 # For 8-bit moments. What has one value for each block combines with what is `by_block`.
 by_block: Callable[[Lanes], Lanes]
@@ -53,7 +52,7 @@ inside: Callable[[Lanes, Any], Lanes]  # (fp32, tile): with zeros past the tenso
 load_headers: Callable[[Lanes, Any], Lanes]  # (address, tile)
 store_headers: Callable[[Lanes, Any, Lanes], None]  # (address, tile, headers)
 
-low_bits = larger = smaller = to_float = by_block = by_element = block_max = block_min = inside = NotImplemented
+larger = smaller = to_float = by_block = by_element = block_max = block_min = inside = NotImplemented
 load_headers = store_headers = NotImplemented
 sqrt = div = where = magnitude = clamp = as_bits = as_float = from_half = to_half = NotImplemented
 as_bits64 = as_float64 = double = like = NotImplemented

@@ -26,7 +26,7 @@ from mpt.kernels.primitives import (
     to_float,
     where,
 )
-from mpt.kernels.specs import Coding
+from mpt.kernels.slots import Coding
 
 NEAREST = 0x8000
 SIZE_BITS, INF_BITS, NAN_BITS = 0x7FFFFFFF, 0x7F800000, 0x7FC00000

@@ -1,12 +1,13 @@
 """What a kernel is specialised for. Equal specs share one compilation."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 
+from mpt.kernels.slots import Coding, Slot
 from mpt.kernels.tables import ABSENT, Coef, Row
 
 
@@ -45,20 +46,44 @@ class Norm(IntEnum):
     POWERS = 4  # of any other order
 
 
-class Coding(IntEnum):
-    """Of an 8-bit moment in the log code. One in the relative code has the index of its square instead."""
+class MatrixFunction(Protocol):
+    """Of whole matrices, so torch runs it and no kernel. It must be hashable. `engine.newton_schulz` is one."""
 
-    SQUARE = 254
-    SIGNED = 255
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        """On one plain tensor."""
+
+    def matrix_shape(self, shape: torch.Size, name: str = ...) -> tuple[int, int]:
+        """Of the matrices that a parameter holds. Raises `ValueError` if it holds none."""
+
+    def matrix_dims(self, shape: torch.Size) -> int:
+        """How many of a parameter's last dimensions make one matrix."""
+
+    def gain(self, shape: torch.Size) -> float:
+        """What the result is multiplied by."""
+
+    def workspace(self, elements: int, device: torch.device) -> Any:
+        """All the memory that `apply_` needs for matrices of so many elements together."""
+
+    def apply_(self, matrices: torch.Tensor, shape: tuple[int, int], workspace: Any) -> None:
+        """In place, on a bf16 tensor whose last dimensions are matrices of this shape."""
 
 
-class Reduction(NamedTuple):
-    """The sums over a parameter that a rule needs and that one pass can take."""
+class ReducePass(NamedTuple):
+    """Takes sums over each parameter, and leaves them for the rule's `prepare`."""
 
-    operands: Callable[..., Any]  # (w, g, moments, coefs) to one value for each sum
+    operands: Callable[..., Any]  # (w, g, state, coefs) to one value for each sum
+    reads: tuple[int, ...]  # the address columns that they depend on
     first: int  # the first one's column in `Tables.reduced`
     squared: tuple[bool, ...]  # for each sum, whether it is of the squares
-    reads: tuple[int, ...]  # the address columns that they depend on
+
+
+class MatrixPass(NamedTuple):
+    """Writes a value to bf16 scratch, where torch applies a function to it. Later passes read the result there."""
+
+    operands: Callable[..., Any]  # as above, to that one value
+    reads: tuple[int, ...]
+    function: MatrixFunction
+    scratch: int  # its address column
 
 
 class Rule(NamedTuple):
@@ -66,28 +91,41 @@ class Rule(NamedTuple):
 
     name: str  # for profilers and reports
     digest: str  # of what it computes, for caches
-    apply: Callable[..., Any]  # (w, g, moments, coefs) to (w, *moments), in fp32
-    prepare: Callable[..., Any]  # (hypers, step, numel, sums) to coefs, in float64
+    apply: Callable[..., Any]  # (w, g, state, coefs) to (w, *state), in fp32
+    prepare: Callable[..., Any]  # (hypers, step, facts, sums) to coefs, in float64
     hypers: int
     coefs: int
-    state: tuple[str, ...]  # the moments' names
-    codings: tuple[int, ...]  # for each, if it is stored in 8 bits
-    reductions: tuple[Reduction, ...]  # each may depend on those before it
-    emit: Callable[..., Any] | None  # as `apply`, to the input of its step on the host, if it has one
+    slots: tuple[Slot, ...]
+    passes: tuple[ReducePass | MatrixPass, ...]  # before the update; each may depend on those before it
     reads: tuple[int, ...] = (Row.GRAD, Row.WEIGHT)  # which of the two its result depends on
     scales: bool = True  # whether the gradient is unscaled and globally clipped first
     write_only: bool = False  # its target is other memory than its source, and nothing has just read it
     flags_nonfinite: bool = False  # sets `Status.NONFINITE` if a result is not finite
     skip_unchanged: bool = False  # works in place, only shrinks, and writes nothing where it changes nothing
-    keeps_weight: bool = False  # only writes its moments, and a full master that no longer matches its weight
+    keeps_weight: bool = False  # only writes its slots, and a full master that no longer matches its weight
 
     @property
-    def moments(self) -> int:
-        return len(self.state)
+    def matrix_passes(self) -> list[MatrixPass]:
+        return [each for each in self.passes if isinstance(each, MatrixPass)]
+
+    @property
+    def first_matrix_pass(self) -> int:
+        """Its index, or the number of passes if there is none. Those before it can cover all parameters at once."""
+        return next((k for k, each in enumerate(self.passes) if isinstance(each, MatrixPass)), len(self.passes))
 
     @property
     def sums(self) -> int:
-        return sum(len(reduction.squared) for reduction in self.reductions)
+        return sum(len(each.squared) for each in self.passes if isinstance(each, ReducePass))
+
+    def codings(self, state_dtype: torch.dtype) -> list[int]:
+        return [slot.coding(state_dtype) for slot in self.slots]
+
+    def header_column(self, slot: int) -> int:
+        return Row.STATE + len(self.slots) + len(self.matrix_passes) + slot
+
+
+def stored_as(coding: int) -> Dtype:
+    return {Coding.FP32: Dtype.FP32, Coding.BF16: Dtype.BF16}.get(coding, Dtype.INT8)  # type: ignore[call-overload]
 
 
 class UpdateSpec(NamedTuple):
@@ -97,18 +135,25 @@ class UpdateSpec(NamedTuple):
     master: Master = Master.PLAIN
     units: bool = False  # whether each unit has a factor of its own
     clamps: bool = False  # whether `Coef.LIMIT` counts
-    state: Dtype = Dtype.FP32  # the moments' element type
-    averages: bool = False  # whether it keeps `Row.AVERAGE`
-    emits: bool = False  # it is the pass before the rule's step on the host, and writes only `Row.SCRATCH`
+    state: Dtype = Dtype.FP32  # the narrowest type of its slots
+    emits: int = ABSENT  # if it is not the update but a matrix pass: which of the rule's passes
 
-    def emitting(self) -> "UpdateSpec":
-        return self._replace(weight=self.grad, master=Master.PLAIN, averages=False, emits=True)
+    def for_pass(self, index: int) -> "ReduceSpec | UpdateSpec":
+        if isinstance(found := self.rule.passes[index], ReducePass):
+            return ReduceSpec(self, index)
+        spec = self._replace(emits=index)
+        # One that leaves the weight alone serves all of its formats.
+        return spec if Row.WEIGHT in found.reads else spec._replace(weight=self.grad, master=Master.PLAIN)
+
+    @property
+    def emitted(self) -> MatrixPass | None:
+        return None if self.emits == ABSENT else cast(MatrixPass, self.rule.passes[self.emits])
 
     @property
     def name(self) -> str:
         formats = (self.grad.name, self.weight.name, self.master.name)
         options = {f"{self.state.name}state": self.state != Dtype.FP32, "units": self.units, "clamped": self.clamps}
-        options |= {"ema": self.averages, "emitting": self.emits}
+        options[f"emitting{self.emits or ''}"] = self.emits != ABSENT
         return "_".join((self.rule.name, *formats, *(word for word, applies in options.items() if applies))).lower()
 
     @property
@@ -126,43 +171,64 @@ class UpdateSpec(NamedTuple):
         return f"{rule.digest}_{''.join(str(int(flag)) for flag in flags)}{self.name[len(rule.name) :]}"
 
     @property
-    def streams(self) -> dict[int, Dtype]:
-        """The element type behind each address column that the kernel walks."""
-        streams: dict[int, Dtype] = {Row.GRAD: self.grad} | ({} if self.emits else {Row.WEIGHT: self.weight})
+    def codings(self) -> list[int]:
+        return self.rule.codings(TORCH_DTYPES[self.state])
+
+    @property
+    def state_streams(self) -> dict[int, Dtype]:
+        """What the rule's functions get as `state`: its slots, then the scratch of its matrix passes."""
+        slots = dict(enumerate(map(stored_as, self.codings), Row.STATE))
+        return slots | {each.scratch: Dtype.BF16 for each in self.rule.matrix_passes}
+
+    def streams_of(self, columns: Collection[int] | None = None) -> dict[int, Dtype]:
+        """The element type behind these address columns, or all, and behind those that it takes to decode them."""
+        streams: dict[int, Dtype] = {Row.GRAD: self.grad, Row.WEIGHT: self.weight}
         if self.master not in (Master.PLAIN, Master.NONE):
             streams[Row.MASTER] = Dtype.INT16 if self.master == Master.SPLIT else Dtype.FP32
-        streams |= {Row.AVERAGE: Dtype.FP32} if self.averages else {}
-        streams |= {Row.SCRATCH: Dtype.BF16} if self.rule.emit else {}
-        return streams | {Row.MOMENT + k: self.state for k in range(self.rule.moments)}
+        streams |= self.state_streams
+        wanted = set(streams if columns is None else columns)
+        wanted |= {
+            Row.STATE + c for column, c in enumerate(self.codings, Row.STATE) if column in wanted and c < Coding.FP32
+        }
+        return {column: dtype for column, dtype in streams.items() if column in wanted}
+
+    @property
+    def streams(self) -> dict[int, Dtype]:
+        """Those that the kernel walks."""
+        return self.streams_of(self.emitted and (Row.GRAD, *self.emitted.reads, self.emitted.scratch))
 
     @property
     def written(self) -> tuple[int, ...]:
         """Those of the `streams` that it stores to, as a rule."""
-        if self.emits:
-            return (Row.SCRATCH,)
-        kept = {Row.GRAD, Row.SCRATCH, *((Row.WEIGHT, Row.MASTER) if self.rule.keeps_weight else ())}
-        return tuple(column for column in self.streams if column not in kept)
+        if self.emitted:
+            return (self.emitted.scratch,)
+        weights = () if self.rule.keeps_weight else (Row.WEIGHT, Row.MASTER)
+        slots = range(Row.STATE, Row.STATE + len(self.rule.slots))
+        return tuple(column for column in self.streams if column in weights or column in slots)
 
     @property
     def read(self) -> tuple[int, ...]:
         """And those that it loads from."""
         unread = {Row.GRAD, Row.WEIGHT} - set(self.rule.reads) | set(
-            self.written if self.emits or self.rule.keeps_weight else ()
+            self.written if self.emitted or self.rule.keeps_weight else ()
         )
         if self.master == Master.OWNED or (self.rule.keeps_weight and self.master == Master.PLAIN):
             unread.add(Row.WEIGHT)
         return tuple(column for column in self.streams if column not in unread)
 
     @property
-    def headers(self) -> range:
-        """The address columns of the 8-bit moments' headers, which are int16."""
-        first = Row.MOMENT + self.rule.moments
-        return range(first, first + self.rule.moments * (self.state == Dtype.INT8))
+    def headers(self) -> tuple[int, ...]:
+        """The address columns of the 8-bit slots' headers, which are int16."""
+        return tuple(self.rule.header_column(k) for k, c in enumerate(self.codings) if stored_as(c) == Dtype.INT8)
+
+    @property
+    def row_columns(self) -> int:
+        return max(self.headers, default=self.rule.header_column(0) - 1) + 1
 
     @property
     def width(self) -> int:
         """The columns that it needs in `Tables.rows` and `Tables.coefs`."""
-        return max(self.headers.stop, Coef.RULE + self.rule.coefs)
+        return max(self.row_columns, Coef.RULE + self.rule.coefs)
 
     @property
     @functools.cache  # noqa: B019  (specs are few, and live for good)
@@ -173,11 +239,11 @@ class UpdateSpec(NamedTuple):
 
 class ReduceSpec(NamedTuple):
     update: UpdateSpec
-    level: int  # which of the rule's `reductions`
+    level: int  # which of the rule's passes
 
     @property
-    def reduction(self) -> Reduction:
-        return self.update.rule.reductions[self.level]
+    def reduction(self) -> ReducePass:
+        return cast(ReducePass, self.update.rule.passes[self.level])
 
     @property
     def name(self) -> str:
@@ -185,11 +251,7 @@ class ReduceSpec(NamedTuple):
 
     @property
     def streams(self) -> dict[int, Dtype]:
-        reads = set(self.reduction.reads)
-        if self.update.state == Dtype.INT8:  # a moment in the relative code is read with its square
-            codings = enumerate(self.update.rule.codings, Row.MOMENT)
-            reads |= {Row.MOMENT + coding for column, coding in codings if column in reads and coding < Coding.SQUARE}
-        return {column: dtype for column, dtype in self.update.streams.items() if column in reads}
+        return self.update.streams_of(self.reduction.reads)
 
     @property
     def bytes_moved(self) -> int:

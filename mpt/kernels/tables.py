@@ -32,17 +32,23 @@ class Row(IntEnum):
     FIRST_UNIT = 7
     FIRST_PIECE = 8
     SUMS = 9  # where its reductions' results begin in `Tables.sums`
-    WHOLE_NUMEL = 10  # over all its shards
-    GAIN = 11  # the bits of an fp32 by which what comes back in SCRATCH is multiplied
+    FACTS = 10  # the first of its `Fact`s
     # The rest are addresses.
-    GRAD = 12
-    WEIGHT = 13  # what an update writes
-    REFERENCE = 14  # what adaptive clipping measures against
-    MASTER = 15  # a remainder or a full fp32 copy
-    AVERAGE = 16  # fp32
-    SCRATCH = 17  # bf16: where a rule with a step on the host leaves that step's input, and finds its result
-    STEP = 18  # an fp32 count, or 0 for none
-    MOMENT = 19  # the first of as many as the rule has. If they have 8 bits, as many for their headers follow.
+    GRAD = 13
+    WEIGHT = 14  # what an update writes
+    REFERENCE = 15  # what adaptive clipping measures against
+    MASTER = 16  # a remainder or a full fp32 copy
+    STEP = 17  # an fp32 count, or 0 for none
+    STATE = 18  # the first of the rule's slots; see `UpdateSpec.state_streams` and `headers` for what follows
+
+
+class Fact(IntEnum):
+    """What a rule's `prepare` may know of one tensor, counted from `Row.FACTS`."""
+
+    NUMEL = 0  # over all its shards
+    GAIN = 1  # the bits of a float64: `MatrixFunction.gain` for its shape
+    IS_SEEDED = 2  # its slots that start from the weight hold only mpt's early copy of it, which may be out of date
+    COUNT = 3
 
 
 class Coef(IntEnum):
@@ -54,8 +60,7 @@ class Coef(IntEnum):
     LIMIT = 3
     COARSE = 4  # COARSE * FACTOR is the global clip's factor, which may be too small for one fp32
     FACTOR = 5
-    EMA_RATE = 6
-    RULE = 7  # the first of the rule's own
+    RULE = 6  # the first of the rule's own
 
 
 # `Tables.settings` is a flat int64 array: the step's settings, then each group's. A setting is a pair: the bits of a
@@ -80,8 +85,7 @@ class GroupSetting(IntEnum):
     CLIP_VALUE = 1
     RATIO = 2  # a unit's norm is held to RATIO * max(its weights' norm, FLOOR)
     FLOOR = 3
-    EMA_RATE = 4  # one minus the decay of the weight's average
-    HYPER = 5  # the first of the rule's hyperparameters
+    HYPER = 4  # the first of the rule's hyperparameters
 
 
 class OnNonfinite(IntEnum):

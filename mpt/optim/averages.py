@@ -1,67 +1,62 @@
-"""The weight averages of `ema_decay`: reading them, and lending them to the model."""
+"""The weight averages of `ema_decay`: one more slot, and one more line behind any rule."""
 
-import contextlib
-from collections.abc import Iterator
-from functools import partial
+import functools
+import numbers
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from mpt.engine.distributed import shards
-from mpt.kernels.launches import run_atomically
-from mpt.optim import frameworks, masters
-from mpt.optim.groups import AVERAGE_KEY, Group, Member, members
-from mpt.optim.state import check_parameter, check_value
+from mpt.kernels.slots import Slot
+from mpt.optim.groups import Group, ParamRef, param_refs
+from mpt.optim.masters import Masters
+from mpt.optim.state.allocation import is_seeded
+
+SLOT = Slot("ema", starts_from_weight=True)
 
 
-def _is_averaged(optimizer: Any, group: Group) -> bool:
-    return group.get("ema_decay", optimizer.defaults.get("ema_decay")) is not None
+def averaging(rule: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(rule)
+    def with_average(w: Any, g: Any, state: Any, hp: Any, step: Any) -> Any:
+        w = rule(w, g, state, hp, step)
+        # As d * ema + (1 - d) * w, rounding d to fp32 would bias it. An infinite weight (a mask, say) stays one.
+        state.ema = torch.where(w == state.ema, state.ema, state.ema + (1 - hp.ema_decay) * (w - state.ema))
+        return w
+
+    return with_average
 
 
-def check_kept(optimizer: Any) -> None:
-    if not any(_is_averaged(optimizer, group) for group in optimizer.param_groups):
+def decay_of(group: Group) -> float | None:
+    """That key is absent unless it is set, as it is from older checkpoints."""
+    if (decay := group.get("ema_decay")) is None:
+        return None
+    if not isinstance(decay, numbers.Real) or not 0 <= float(decay) <= 1:
+        raise ValueError(f"Invalid ema_decay: {decay!r}; use a number from 0 to 1, or None to keep no average")
+    return float(decay)
+
+
+def started(masters: Masters) -> dict[torch.Tensor, torch.Tensor]:
+    """This rank's shards of those that a step or the user has started, by parameter. Waits for the device."""
+    if not any(SLOT in masters.spec_of(index).rule.slots for index in range(len(masters.groups))):
         raise RuntimeError("this optimizer keeps no averages; give it, or one of its groups, an ema_decay")
+    found = {}
+    for ref in param_refs(masters.groups):
+        group, values = masters.spec_of(ref.group), masters.state.get(ref.param, {})
+        if SLOT in group.rule.slots and values.get(SLOT.name) is not None:
+            ref.check()
+            if not is_seeded(group, values) or float(values["step"]):
+                found[ref.param] = ref.shard_of(SLOT.name, values[SLOT.name])
+    return found
 
 
-def _stored(optimizer: Any, member: Member) -> torch.Tensor | None:
-    """This rank's shard of it, if the parameter has one. Before its first step it has none. Waits for the device."""
-    values = optimizer.state.get(member.param, {})
-    if not _is_averaged(optimizer, optimizer.param_groups[member.group]) or values.get(AVERAGE_KEY) is None:
-        return None
-    if not float(values.get("step", 1)):
-        return None
-    check_parameter(member)
-    check_value(member, AVERAGE_KEY, values[AVERAGE_KEY])
-    return shards.local(shards.placed_like(values[AVERAGE_KEY], member.param))
+def reader(masters: Masters) -> Callable[[ParamRef], torch.Tensor]:
+    """It gives a copy of a parameter's average, or of its master where there is none."""
+    averages = started(masters)
 
+    def read(ref: ParamRef) -> torch.Tensor:
+        if ref.param not in averages:
+            return masters.get(ref)
+        return shards.wrapped_like(averages[ref.param].to(ref.weight.device, torch.float32, copy=True), ref.param)
 
-def get(optimizer: Any, member: Member) -> torch.Tensor:
-    """A copy of the average, or of the master where there is none."""
-    if (average := _stored(optimizer, member)) is None:
-        return masters.get(optimizer, member)
-    return shards.wrapped_like(average.to(member.weight.device, torch.float32, copy=True), member.param)
-
-
-@contextlib.contextmanager
-def in_model(optimizer: Any) -> Iterator[None]:
-    """Only the weights are swapped. What their masters keep beside them is valid again once they are back."""
-    check_kept(optimizer)
-    everyone = list(members(optimizer.param_groups))
-    averages = [(member, own) for member in everyone if (own := _stored(optimizer, member)) is not None]
-    kept = [member.weight.detach().clone() for member, _ in averages]
-    params = [member.param for member, _ in averages]
-    sharded_modules = frameworks.fsdp_modules() if shards.any_distributed(params) else []
-
-    def write(values: list[torch.Tensor], lent: bool) -> None:
-        for module in sharded_modules:  # after a forward pass alone, they may still hold gathered weights
-            module.reshard()
-        shards.wait_for_uploads(params)
-        weights = (shards.local(param).detach() for param in params)
-        copies = [partial(weight.copy_, value) for weight, value in zip(weights, values, strict=True)]
-        run_atomically([*copies, partial(vars(optimizer).update, _lends_averages=lent)])
-
-    try:
-        write([average for _, average in averages], lent=True)
-        yield
-    finally:
-        write(kept, lent=False)
+    return read

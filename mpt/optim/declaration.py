@@ -1,19 +1,61 @@
-"""From what a subclass of `Optimizer` declares to a compiled rule."""
+"""From what a subclass of `Optimizer` declares to its constructor's signature and a compiled rule."""
 
+import inspect
 import keyword
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
+
+from mpt.kernels.compiler import plain_run
 from mpt.kernels.compiler.codegen import compile_rule
-from mpt.kernels.compiler.tracing import check_reads_weight, trace
+from mpt.kernels.compiler.tracing import LIVE, check_reads_weight, trace
+from mpt.kernels.slots import Coding, Slot
 from mpt.kernels.specs import Rule
-from mpt.optim.groups import AVERAGE_KEY
-from mpt.optim.state import MASTER_DTYPES
+from mpt.optim import averages
+from mpt.optim.state import master_bits
+
+# The keywords of group scope that every optimizer takes, with their defaults.
+GROUP_OPTIONS = {
+    "maximize": False,
+    "master": "auto",
+    "state_dtype": torch.float32,
+    "clip_value": None,
+    "adaptive_clip": None,
+    "adaptive_clip_eps": 1e-3,
+    "ema_decay": None,
+}
+# Accepted, so that mpt's optimizers stand in for torch's.
+TORCH_FLAGS = {"foreach": None, "capturable": False, "differentiable": False, "fused": None}
+_RESERVED = {*GROUP_OPTIONS, *TORCH_FLAGS, "params", "param_names", "replicated"}
+_RESERVED |= {"max_grad_norm", "skip_nonfinite", "shard_group", "skip_grad_norm"}
 
 
-def check(cls: Any, reserved: Collection[str]) -> None:
-    """`reserved` are the names that a hyperparameter cannot have."""
+def keywords(cls: Any) -> dict[str, Any]:
+    """Those of group scope that a class takes, with their defaults."""
+    return {**cls.hyperparameters, **cls._own_options, **GROUP_OPTIONS, **TORCH_FLAGS}
+
+
+def with_signature(cls: Any, base_init: Callable[..., None]) -> Callable[..., None]:
+    """The class's constructor, with its keywords spelt out for `help` and for trainers that look for one."""
+    init = cls.__init__
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+
+    def parameter(name: str, kind: Any) -> inspect.Parameter:
+        return inspect.Parameter(name, kind, default=defaults[name])
+
+    base, defaults = list(inspect.signature(base_init).parameters.values()), keywords(cls)
+    positional = [parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in cls._positional]
+    named = [parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in defaults if name not in cls._positional]
+    shared = [each for each in base if each.kind == each.KEYWORD_ONLY]
+    __init__.__signature__ = inspect.Signature([*base[:2], *positional, *named, *shared])  # type: ignore[attr-defined]
+    return __init__
+
+
+def check(cls: Any) -> None:
     name = cls.__name__
     if not callable(getattr(cls, "rule", None)):
         raise TypeError(f"{name} has no rule; in a subclass, write `@staticmethod` `def rule(w, g, state, hp, step)`")
@@ -22,10 +64,10 @@ def check(cls: Any, reserved: Collection[str]) -> None:
     for kind in ("moments", "squares"):
         if not isinstance(getattr(cls, kind), tuple | list):
             raise TypeError(f"{name}.{kind} must be a tuple of names, as in ('exp_avg',) with its comma")
-    state = [*cls.moments, *cls.squares]
+    taken: Collection[str]
     for kind, names, taken in (
-        ("state", state, ("step", AVERAGE_KEY, *MASTER_DTYPES)),
-        ("hp", list(cls.hyperparameters), reserved),
+        ("state", [*cls.moments, *cls.squares], ("step", averages.SLOT.name, *master_bits.FIELDS)),
+        ("hp", list(cls.hyperparameters), _RESERVED),
     ):
         for each in names:
             if not isinstance(each, str) or not each.isidentifier() or keyword.iskeyword(each):
@@ -35,17 +77,20 @@ def check(cls: Any, reserved: Collection[str]) -> None:
                 raise TypeError(f"{name} declares {each!r}, which {owner}; rename or remove it")
 
 
-def compiled(cls: Any, shape: tuple[Any, ...]) -> Rule:
-    """For hyperparameters of this `Hyperparameters.shape`. It is named after the class and what is switched on."""
-    hypers = dict(zip(cls.hyperparameters, shape, strict=True))
+def slots(cls: Any) -> list[Slot]:
+    return [*(Slot(name, Coding.SIGNED) for name in cls.moments), *(Slot(name, Coding.SQUARE) for name in cls.squares)]
+
+
+def compiled(cls: Any, hypers: Mapping[str, Any], keeps_average: bool) -> Rule:
+    """For such hyperparameters; see `trace`. It is named after the class and what is switched on."""
     optional = [key for key, allowed in cls._ranges.items() if allowed.none_if_zero]
     switches = [key for key, value in hypers.items() if value is True or (key in optional and value is not None)]
     author = next(base for base in cls.__mro__ if "rule" in vars(base))
     name = re.sub(r"[^a-z0-9]", "_", "_".join((author.__name__, *switches)).lower())
-    check_reads_weight(cls.rule, trace(cls.rule, (*cls.moments, *cls.squares), hypers))
-    return compile_rule(name, cls.rule, cls.moments, cls.squares, hypers)._replace(**cls._rule_flags)
-
-
-def arguments(scope: Mapping[str, Any]) -> dict[str, Any]:
-    """From the `locals()` of a constructor that only spells out its signature: what to pass on."""
-    return {key: value for key, value in scope.items() if key not in ("self", "__class__")}
+    traced = trace(cls.rule, slots(cls), hypers)
+    check_reads_weight(cls.rule, traced)
+    plain_run.check(cls.rule, traced, hypers)
+    if keeps_average:
+        name += f"_{averages.SLOT.name}"
+        traced = trace(averages.averaging(cls.rule), [*slots(cls), averages.SLOT], {**hypers, "ema_decay": LIVE})
+    return compile_rule(name, traced)

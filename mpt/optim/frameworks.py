@@ -1,14 +1,16 @@
 """What mpt must know of other people's wrappers and scalers. docs/architecture.md lists the private parts."""
 
+import contextlib
 import gc
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from mpt.engine.distributed import shards
 
@@ -34,14 +36,12 @@ def layers(optimizer: Any) -> list[Any]:
     found: list[Any] = []
     while optimizer is not None and not any(optimizer is layer for layer in found):
         found.append(optimizer)
-        optimizer = next(
-            filter(None, (getattr(optimizer, name, None) for name in ("optim", "optimizer", "_fused"))), None
-        )
+        optimizer = getattr(optimizer, "optim", None) or getattr(optimizer, "optimizer", None)
     return found
 
 
-def is_transparent(layer: Any, own_step: Any) -> bool:
-    """Whether this layer's `step` leaves the gradients alone until `own_step`, which is mpt's, has them.
+def is_transparent(layer: Any, fused_step: Any) -> bool:
+    """Whether this layer's `step` leaves the gradients alone until `fused_step`, which is mpt's, has them.
 
     Step hooks do not count: as with torch's fused optimizers, they see scaled gradients.
     """
@@ -50,7 +50,7 @@ def is_transparent(layer: Any, own_step: Any) -> bool:
     if is_patched and getattr(patch, "__globals__", {}).get("__name__") not in _TRANSPARENT_PATCHES:
         return False
     step = inspect.unwrap(getattr(type(layer), "step", len))  # torch wraps it anew in each subclass, for its hooks
-    return step is inspect.unwrap(own_step) or (step.__module__, step.__qualname__.partition(".")[0]) in _TRANSPARENT
+    return step is inspect.unwrap(fused_step) or (step.__module__, step.__qualname__.partition(".")[0]) in _TRANSPARENT
 
 
 def _callers() -> Iterator[FrameType]:
@@ -72,23 +72,47 @@ def is_distributed_checkpoint_calling() -> bool:
     return module is not None and any(frame.f_globals is vars(module) for frame in _callers())
 
 
-def _instances(kind: type) -> list[Any]:
-    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+def fsdp_modules(params: Collection[torch.Tensor]) -> list[Any]:
+    """All of them, if any of the parameters could be theirs. FSDP2 keeps a registry of its modules."""
+    fsdp, registry = sys.modules.get("torch.distributed.fsdp"), sys.modules.get("torch.distributed._composable_state")
+    if not fsdp or not registry or not shards.any_distributed(params):
+        return []
+    return [module for module in list(registry._module_state_mapping) if isinstance(module, fsdp.FSDPModule)]
 
 
-def fsdp_modules() -> list[Any]:
-    """A parameter does not know its module, so this asks the garbage collector."""
-    module = sys.modules.get("torch.distributed.fsdp")
-    return _instances(module.FSDPModule) if module else []
+def _tracked_objects(must_include: list[torch.Tensor]) -> list[Any]:
+    """The garbage collector does not list what `gc.freeze()` has frozen, so that is thawed for a moment."""
+    objects = gc.get_objects()
+    if gc.get_freeze_count() and not set(map(id, must_include)) <= set(map(id, objects)):
+        gc.collect()  # or the garbage would be frozen with the rest
+        gc.unfreeze()
+        objects = gc.get_objects()
+        gc.freeze()
+    return objects
 
 
 def is_under_ddp(params: Iterable[torch.Tensor]) -> bool:
-    """DDP leaves no mark on a parameter that Python can see, so this asks the garbage collector for its modules."""
-    if not dist.is_available() or not dist.is_initialized():
+    """DDP has no registry, and leaves no mark on a parameter that Python can see. So this searches the heap.
+
+    It reduces no DTensors, and its wrapper is younger than its parameters: if they are not frozen, nor is it.
+    """
+    plain = [param for param in params if not shards.is_distributed(param)]
+    if not plain or not dist.is_available() or not dist.is_initialized():
         return False
-    wrappers = _instances(torch.nn.parallel.DistributedDataParallel)
-    reduced = {id(param) for ddp in wrappers for param in vars(ddp).get("_module_parameters", ())}
-    return not reduced.isdisjoint(map(id, params))
+    ddp = torch.nn.parallel.DistributedDataParallel
+    wrappers = [each for each in _tracked_objects(plain) if issubclass(type(each), ddp)]
+    reduced = {id(param) for wrapper in wrappers for param in vars(wrapper).get("_module_parameters", ())}
+    return not reduced.isdisjoint(map(id, plain))
+
+
+@contextlib.contextmanager
+def step_hooks(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Runs them around this block, as torch does around `step`."""
+    for before in (*_global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()):
+        before(optimizer, (optimizer,), {})
+    yield
+    for after in (*optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()):
+        after(optimizer, (optimizer,), {})
 
 
 def shard_group_of(given: Any) -> Any:
@@ -115,9 +139,9 @@ def _group_of_calling_zero() -> Any:
     return None
 
 
-def take_over_group_keys(group: dict[str, Any], own: dict[str, Any]) -> None:
-    """`ZeroRedundancyOptimizer` repeats the optimizer's `own` keywords in every group. Other values are a mistake."""
-    for key, value in own.items():
+def take_over_group_keys(group: dict[str, Any], keywords: dict[str, Any]) -> None:
+    """`ZeroRedundancyOptimizer` repeats the optimizer's `keywords` in every group. Other values are a mistake."""
+    for key, value in keywords.items():
         if group.get(key) not in (None, value):
             raise ValueError(f"{key} holds for the whole optimizer, not for one group; pass it to the constructor")
     if "shard_group" in group:

@@ -1,5 +1,6 @@
-"""Reads and validates the options in a parameter group."""
+"""Parameter groups: their options, read and validated, and their parameters."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Iterator
@@ -7,49 +8,29 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mpt.engine import admission
 from mpt.engine.distributed import shards
 from mpt.kernels.specs import STATE_DTYPES, Master, Rule
-from mpt.optim import eight_bit
+from mpt.optim.state.formats import StateFormat, format_of
 
 Group = dict[str, Any]
-
-AVERAGE_KEY = "ema"  # in a parameter's state
 
 
 class GroupSpec(NamedTuple):
     """The options of a group that decide which state and which kernel its parameters need."""
 
     rule: Rule
-    # Moments that torch's namesake makes at their first use, with no count. Without one, the count starts anew.
-    uncounted: tuple[str, ...]
-    master: str
-    state_dtype: torch.dtype
-    clamps: bool
-    by_units: bool
-    replicated: bool
-    averages: bool = False
-    newton_schulz: Any = None  # for Muon; see `matrices`
+    # Slots that torch's namesake makes at their first use, and counts no steps for. Without one, the count starts anew.
+    lazy_buffers: tuple[str, ...] = ()
+    master: str = "auto"
+    state_dtype: torch.dtype = torch.float32
+    clamps: bool = False
+    by_units: bool = False
+    replicated: bool = False
 
     @property
-    def moments(self) -> tuple[str, ...]:
-        """Their keys in `state`."""
-        return self.rule.state
-
-    @property
-    def has_codes(self) -> bool:
-        return self.state_dtype == torch.int8 and bool(self.moments)
-
-    def moment_keys(self) -> list[str]:
-        """In the order of their address columns."""
-        if not self.has_codes:
-            return list(self.moments)
-        return [key for column in zip(*eight_bit.keys(self.rule).values(), strict=True) for key in column]
-
-    def dtypes(self) -> dict[str, torch.dtype]:
-        """Of the state that every parameter has, by key."""
-        keys, count = self.moment_keys(), len(self.moments)
-        moments, headers = dict.fromkeys(keys[:count], self.state_dtype), dict.fromkeys(keys[count:], torch.int16)
-        return {"step": torch.float32, **moments, **headers} | ({AVERAGE_KEY: torch.float32} if self.averages else {})
+    def format(self) -> StateFormat:
+        return format_of(self.rule, self.state_dtype)
 
     def master_format(self, dtype: torch.dtype, name: str) -> Master:
         if dtype == torch.float32:
@@ -61,7 +42,7 @@ class GroupSpec(NamedTuple):
         return Master.SPLIT if dtype == torch.bfloat16 and self.master != "fp32" else Master.FULL
 
 
-class Member(NamedTuple):
+class ParamRef(NamedTuple):
     """A parameter and its place in the optimizer."""
 
     param: torch.Tensor
@@ -78,14 +59,37 @@ class Member(NamedTuple):
     def name(self) -> str:
         return f"parameter {self.label!r}"
 
+    def check(self) -> None:
+        shards.check(self.param, self.name)
+        admission.check(self.weight, self.name)
 
-def member_at(groups: list[Group], index: int, at: int, position: int) -> Member:
+    def check_state(self, key: str, value: Any, shape: torch.Size | None = None) -> None:
+        """Raises unless `value` can be copied into its state, as a tensor like the parameter or else of this shape."""
+        remedy = "load a checkpoint of this model, or delete the parameter's state to start it afresh"
+        name = f"'{key}' of {self.name}"
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested or value.is_meta:
+            raise ValueError(f"{name} is not a dense tensor with data; {remedy}")
+        if value.shape != self.param.shape if shape is None else value.numel() != shape.numel():
+            raise ValueError(
+                f"{name} has shape {tuple(value.shape)}, but the parameter has {tuple(self.param.shape)}; {remedy}"
+            )
+        if shape is None and shards.is_distributed(value) and shards.is_distributed(self.param):
+            shards.check_partner(value, name, self.param, "the parameter")
+        admission.check_plain(shards.local(value), name)
+
+    def shard_of(self, key: str, value: Any) -> torch.Tensor:
+        """This rank's part of state that is like the parameter, checked."""
+        self.check_state(key, value)
+        return shards.local(shards.placed_like(value, self.param))
+
+
+def _ref_at(groups: list[Group], index: int, at: int, position: int) -> ParamRef:
     params, names = groups[index]["params"], groups[index].get("param_names", ())
     # A wrapper may have taken some of the parameters, and all the names.
-    return Member(params[at], position, index, names[at] if len(names) == len(params) else position)
+    return ParamRef(params[at], position, index, names[at] if len(names) == len(params) else position)
 
 
-def places(groups: list[Group]) -> Iterator[tuple[int, int, int]]:
+def _places(groups: list[Group]) -> Iterator[tuple[int, int, int]]:
     """Of every parameter, once: its group, its index there, and its position."""
     seen, position = set(), 0
     for index, group in enumerate(groups):
@@ -96,8 +100,24 @@ def places(groups: list[Group]) -> Iterator[tuple[int, int, int]]:
             position += 1
 
 
-def members(groups: list[Group]) -> Iterator[Member]:
-    return (member_at(groups, *place) for place in places(groups))
+def param_refs(groups: list[Group]) -> Iterator[ParamRef]:
+    return (_ref_at(groups, *place) for place in _places(groups))
+
+
+class ParamIndex:
+    """Finds a parameter in the groups without a search, although they may have been edited since the last time."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, tuple[int, int, int]] = {}
+
+    def find(self, groups: list[Group], param: torch.Tensor) -> ParamRef:
+        with contextlib.suppress(LookupError):
+            if (ref := _ref_at(groups, *self._places[id(param)])).param is param:
+                return ref
+        self._places = {id(groups[place[0]]["params"][place[1]]): place for place in _places(groups)}
+        if id(param) not in self._places:
+            raise ValueError("that tensor is not one of this optimizer's parameters; pass one from param_groups")
+        return _ref_at(groups, *self._places[id(param)])
 
 
 def clip_settings(group: Group) -> tuple[float, float, float]:
@@ -129,12 +149,3 @@ def state_dtype_of(group: Group) -> torch.dtype:
             "(float16 lacks the range for squared gradients)"
         )
     return group["state_dtype"]
-
-
-def ema_rate(group: Group) -> float | None:
-    """One minus its `ema_decay`. That key is absent unless it is set, as it is from older checkpoints."""
-    if (decay := group.get("ema_decay")) is None:
-        return None
-    if not isinstance(decay, numbers.Real) or not 0 <= float(decay) <= 1:
-        raise ValueError(f"Invalid ema_decay: {decay!r}; use a number from 0 to 1, or None to keep no average")
-    return 1 - float(decay)

@@ -10,7 +10,7 @@ import torch
 
 from mpt.engine.admission import DeviceScalar
 from mpt.engine.settings import Scalar
-from mpt.kernels.compiler.tracing import LIVE
+from mpt.kernels.compiler.tracing import LIVE, Tracer
 
 
 class Range(NamedTuple):
@@ -104,7 +104,7 @@ def _number(value: Any, name: str, allowed: Range | None, check: bool, live: lis
 
 def select(condition: Any, a: Any, b: Any) -> Any:
     """`torch.where` on a condition among hyperparameters, which is a plain bool when a rule runs on plain tensors."""
-    return (a if condition else b) if isinstance(condition, bool | torch.Tensor) else torch.where(condition, a, b)
+    return torch.where(condition, a, b) if isinstance(condition, Tracer) else a if condition else b
 
 
 def with_l2(g: Any, w: Any, strength: Any) -> Any:

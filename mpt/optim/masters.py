@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,45 +10,10 @@ from mpt.engine import admission
 from mpt.engine.distributed import shards
 from mpt.kernels import eager
 from mpt.kernels.launches import run_atomically
-from mpt.optim.groups import Group, GroupSpec, Member, member_at, members, places
-from mpt.optim.state import (
-    StateSpec,
-    check_parameter,
-    master_bits,
-    materialize,
-    pending_master,
-    read_master,
-    state_spec,
-)
-from mpt.optim.tensors import ParamState
-
-
-class Directory:
-    """Finds a parameter in the groups without a search, although they may have been edited since the last time."""
-
-    def __init__(self) -> None:
-        self._places: dict[int, tuple[int, int, int]] = {}
-
-    def find(self, groups: list[Group], param: torch.Tensor) -> Member:
-        with contextlib.suppress(LookupError):
-            if (member := member_at(groups, *self._places[id(param)])).param is param:
-                return member
-        self._places = {id(groups[place[0]]["params"][place[1]]): place for place in places(groups)}
-        if id(param) not in self._places:
-            raise ValueError("that tensor is not one of this optimizer's parameters; pass one from param_groups")
-        return member_at(groups, *self._places[id(param)])
-
-
-def get(optimizer: torch.optim.Optimizer, member: Member) -> torch.Tensor:
-    check_parameter(member)
-    return shards.wrapped_like(read_master(member, optimizer.state.get(member.param, {})), member.param)
-
-
-def best_value(optimizer: torch.optim.Optimizer, member: Member) -> torch.Tensor:
-    """As `get`, for any floating-point parameter, and with no copy of one that is at least fp32."""
-    param, values = member.param.detach(), optimizer.state.get(member.param, {})
-    master = read_master(member, values) if param.itemsize == 2 else pending_master(member, values)
-    return param if master is None else shards.wrapped_like(master, param)
+from mpt.optim.groups import Group, GroupSpec, ParamRef, param_refs
+from mpt.optim.state import master_bits
+from mpt.optim.state.allocation import StateSpec, materialize, state_spec
+from mpt.optim.state.tensors import ParamState, States
 
 
 def _check_value(value: Any, model: torch.Tensor, name: str) -> None:
@@ -64,91 +29,95 @@ def _check_value(value: Any, model: torch.Tensor, name: str) -> None:
         shards.check_partner(value, f"the value for {name}", model, name)
 
 
-def set_all(
-    optimizer: torch.optim.Optimizer, spec_of: Callable[[int], GroupSpec], pairs: Iterable[tuple[Member, Any]]
-) -> None:
-    """`spec_of` takes the index of a group."""
-    admission.check_not_tracing()
-    chosen, specs = list(pairs), {}
-    for member, value in chosen:
-        check_parameter(member)
-        _check_value(value, member.param, member.name)
-        if member.param.dtype != torch.float32 or getattr(
-            optimizer.state.get(member.param), "has_pending_master", False
-        ):
-            specs[member.position] = state_spec(member, spec_of(member.group))
-    if specs and not optimizer.state:
-        # Distributed checkpointing loads only the keys that a non-empty state has: so all, or none.
-        specs = _trainable(optimizer, spec_of) | specs
-    shards.wait_for_uploads(member.param for member, _ in chosen)
-    run_atomically(materialize([specs[position] for position in sorted(specs)], optimizer.state).commit)
-    for member, value in chosen:
-        own = shards.local(shards.placed_like(value.detach(), member.param))
-        eager.write_master(own, member.weight.detach(), master_bits(member, optimizer.state.get(member.param, {})))
+class Masters(NamedTuple):
+    """A view of an optimizer, for one call."""
 
+    groups: list[Group]
+    state: States
+    spec_of: Callable[[int], GroupSpec]  # takes the index of a group
 
-def _trainable(optimizer: torch.optim.Optimizer, spec_of: Callable[[int], GroupSpec]) -> dict[int, StateSpec]:
-    """By position, for those that have no state and could."""
-    specs = {}
-    for member in members(optimizer.param_groups):
-        with contextlib.suppress(TypeError, ValueError):
-            if member.param.requires_grad and member.param not in optimizer.state:
-                check_parameter(member)
-                specs[member.position] = state_spec(member, spec_of(member.group))
-    return specs
+    def get(self, ref: ParamRef) -> torch.Tensor:
+        ref.check()
+        return shards.wrapped_like(master_bits.read(ref, self.state.get(ref.param, {})), ref.param)
 
+    def best_value(self, ref: ParamRef) -> torch.Tensor:
+        """As `get`, for any floating-point parameter, and with no copy of one that is at least fp32."""
+        param, values = ref.param.detach(), self.state.get(ref.param, {})
+        master = master_bits.read(ref, values) if param.itemsize == 2 else master_bits.pending(ref, values)
+        return param if master is None else shards.wrapped_like(master, param)
 
-def allocate_missing(optimizer: torch.optim.Optimizer, spec_of: Callable[[int], GroupSpec]) -> None:
-    run_atomically(materialize(list(_trainable(optimizer, spec_of).values()), optimizer.state).commit)
+    def is_kept(self, param: torch.Tensor) -> bool:
+        """A frozen parameter gets no state, and so no master. One that has been trained keeps both."""
+        return param.requires_grad or param in self.state
 
+    def set(self, pairs: Iterable[tuple[ParamRef, Any]]) -> None:
+        admission.check_not_tracing()
+        chosen, specs = list(pairs), {}
+        for ref, value in chosen:
+            ref.check()
+            _check_value(value, ref.param, ref.name)
+            values = self.state.get(ref.param, {})
+            if ref.param.dtype != torch.float32 or values.keys() & master_bits.FIELDS.keys():
+                spec = state_spec(ref, self.spec_of(ref.group))
+                specs[ref.position] = spec.without_unstarted(values) if "step" in values else spec
+        if specs and not self.state:
+            # Distributed checkpointing loads only the keys that a non-empty state has: so all, or none.
+            specs = self._missing() | specs
+        shards.wait_for_uploads(ref.param for ref, _ in chosen)
+        run_atomically(materialize([specs[position] for position in sorted(specs)], self.state).commit)
+        for ref, value in chosen:
+            shard = shards.local(shards.placed_like(value.detach(), ref.param))
+            eager.write_master(shard, ref.weight.detach(), master_bits.stored(ref, self.state.get(ref.param, {})))
 
-def load_full(optimizer: Any, saved: Iterable[tuple[Member, torch.Tensor]]) -> None:
-    """Copies full masters into the state, and leaves the weights alone: they may be loaded before or after."""
-    for member, value in saved:
-        own = shards.local(shards.placed_like(value.detach(), member.param))
-        entry = optimizer.state.setdefault(member.param, ParamState())
-        entry["master"] = shards.wrapped_like(own.to(member.weight.device, torch.float32, copy=True), member.param)
-        entry.has_pending_master = member.param.dtype == torch.float32
+    def _missing(self) -> dict[int, StateSpec]:
+        """By position, for those that have no state and could."""
+        specs = {}
+        for ref in param_refs(self.groups):
+            with contextlib.suppress(TypeError, ValueError):
+                if ref.param.requires_grad and ref.param not in self.state:
+                    ref.check()
+                    specs[ref.position] = state_spec(ref, self.spec_of(ref.group))
+        return specs
 
+    def allocate_missing(self) -> None:
+        run_atomically(materialize(list(self._missing().values()), self.state).commit)
 
-def _optimized(optimizer: torch.optim.Optimizer, own: Mapping[str, Any]) -> dict[str, Member]:
-    everyone = {id(member.param): member for member in members(optimizer.param_groups)}
-    found = {key: everyone[id(value)] for key, value in own.items() if id(value) in everyone}
-    if everyone and not found:
-        raise ValueError("the model has none of this optimizer's parameters; pass the model that it trains")
-    return found
+    def load_full(self, saved: Iterable[tuple[ParamRef, torch.Tensor]]) -> None:
+        """Copies full masters into the state, and leaves the weights alone: they may be loaded before or after."""
+        for ref, value in saved:
+            master = ref.shard_of("master", value.detach()).to(ref.weight.device, torch.float32, copy=True)
+            entry = self.state.setdefault(ref.param, ParamState())
+            entry["master"] = shards.wrapped_like(master, ref.param)
+            entry.has_pending_master = ref.param.dtype == torch.float32
 
+    def _optimized(self, model_state: Mapping[str, Any]) -> dict[str, ParamRef]:
+        refs = {id(ref.param): ref for ref in param_refs(self.groups)}
+        found = {key: refs[id(value)] for key, value in model_state.items() if id(value) in refs}
+        if refs and not found:
+            raise ValueError("the model has none of this optimizer's parameters; pass the model that it trains")
+        return found
 
-def state_dict(
-    optimizer: torch.optim.Optimizer, model: torch.nn.Module, get: Callable[..., torch.Tensor] = get
-) -> dict[str, Any]:
-    state = model.state_dict(keep_vars=True)
-    optimized = _optimized(optimizer, state)
-    for key, value in state.items():
-        if key in optimized:  # a copy for each name of a tied weight, and contiguous: safetensors asks for both
-            state[key] = get(optimizer, optimized[key]).contiguous()
-        elif isinstance(value, torch.Tensor):
-            state[key] = value.detach()
-    return state
+    def state_dict(self, model: torch.nn.Module, read: Callable[[ParamRef], torch.Tensor]) -> dict[str, Any]:
+        state = model.state_dict(keep_vars=True)
+        optimized = self._optimized(state)
+        for key, value in state.items():
+            if key in optimized:  # a copy for each name of a tied weight, and contiguous: safetensors asks for both
+                state[key] = read(optimized[key]).contiguous()
+            elif isinstance(value, torch.Tensor):
+                state[key] = value.detach()
+        return state
 
-
-def load_state_dict(
-    optimizer: torch.optim.Optimizer,
-    spec_of: Callable[[int], GroupSpec],
-    model: torch.nn.Module,
-    state: Mapping[str, Any],
-) -> None:
-    own = model.state_dict(keep_vars=True)
-    optimized = _optimized(optimizer, own)
-    for keys, problem in ((own.keys() - state.keys(), "lacks"), (state.keys() - own.keys(), "has the unknown")):
-        if keys:
-            raise ValueError(f"the state {problem} key {min(keys)!r}; pass a state dict of this model")
-    tensors = [key for key, value in own.items() if isinstance(value, torch.Tensor)]
-    for key in tensors:
-        _check_value(state[key], own[key], repr(key))
-    placed = {**state, **{key: shards.placed_like(state[key], own[key]) for key in tensors}}
-    # A frozen parameter gets no state, and so no master.
-    kept = {key: m for key, m in optimized.items() if m.param.requires_grad or m.param in optimizer.state}
-    set_all(optimizer, spec_of, [(member, placed[key]) for key, member in kept.items()])
-    # Through the model, for its hooks. It finds the weights as they now are: its own rounding differs on ties.
-    model.load_state_dict({**placed, **{key: member.param.detach() for key, member in kept.items()}})
+    def load_state_dict(self, model: torch.nn.Module, state: Mapping[str, Any]) -> None:
+        live = model.state_dict(keep_vars=True)
+        optimized = self._optimized(live)
+        for keys, problem in ((live.keys() - state.keys(), "lacks"), (state.keys() - live.keys(), "has the unknown")):
+            if keys:
+                raise ValueError(f"the state {problem} key {min(keys)!r}; pass a state dict of this model")
+        tensors = [key for key, value in live.items() if isinstance(value, torch.Tensor)]
+        for key in tensors:
+            _check_value(state[key], live[key], repr(key))
+        placed = {**state, **{key: shards.placed_like(state[key], live[key]) for key in tensors}}
+        kept = {key: ref for key, ref in optimized.items() if self.is_kept(ref.param)}
+        self.set([(ref, placed[key]) for key, ref in kept.items()])
+        # Through the model, for its hooks. It finds the weights as they now are: its own rounding differs on ties.
+        model.load_state_dict({**placed, **{key: ref.param.detach() for key, ref in kept.items()}})

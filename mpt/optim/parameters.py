@@ -1,8 +1,9 @@
 """An optimizer's parameters, gradients and state as the operands of a binding."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from itertools import chain, count
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain, compress, count
 from operator import attrgetter, is_
 from typing import Any
 
@@ -14,226 +15,207 @@ from mpt.engine.binding import Binding, Operands, Roles
 from mpt.engine.device_table import Entry
 from mpt.engine.distributed import shards
 from mpt.engine.distributed.ranks import Ranks, Replication
+from mpt.engine.matrices import Batches, Matrices, Scratch
 from mpt.engine.plan import Plan
+from mpt.engine.settings import Settings
 from mpt.engine.status import StepStatus
 from mpt.engine.units import UnitShape, cut_into_units
 from mpt.kernels.launches import run_atomically
-from mpt.kernels.specs import DTYPES, STATE_DTYPES, Master, Norm, NormSpec, UpdateSpec
+from mpt.kernels.specs import DTYPES, Master, Norm, NormSpec, UpdateSpec
 from mpt.kernels.tables import Row
-from mpt.optim import frameworks, matrices
-from mpt.optim.groups import AVERAGE_KEY, Group, GroupSpec, Member, members
-from mpt.optim.state import MASTER_DTYPES, StateSpec, Values, check_parameter, materialize, stale_keys, state_spec
-from mpt.optim.watch import Watch
+from mpt.optim import frameworks
+from mpt.optim.groups import Group, GroupSpec, ParamRef, param_refs
+from mpt.optim.state.allocation import StateSpec, is_ready, is_seeded, materialize, state_spec
+from mpt.optim.state.formats import Values
+from mpt.optim.state.tensors import States
+from mpt.optim.state.watch import Watch
+
+Grads = Sequence[torch.Tensor | None]
+Subset = tuple[int, ...] | None  # indices in a `ParamList`; None for all of it
 
 _ROLES = Roles(written=(Row.WEIGHT,), aliases={Row.REFERENCE: Row.WEIGHT})
-_MIRRORED_ROLES = _ROLES._replace(written=(Row.WEIGHT, Row.MASTER))
+_ROLES_WITH_WORKING_WEIGHTS = _ROLES._replace(written=(Row.WEIGHT, Row.MASTER))
 _grad = attrgetter("grad")
 
-# For a context, whose parameters are fp32 masters: by their ids, the working weights that an update writes too.
-Mirrors = Mapping[int, torch.Tensor] | None
 
-
-def _listed(groups: list[Group]) -> list[torch.Tensor]:
-    return list(chain.from_iterable(group["params"] for group in groups))
-
-
-def _check_gradient(member: Member, grad: torch.Tensor) -> None:
-    name = f"the gradient of {member.name}"
-    shards.check_partner(grad, name, member.param, "the parameter")
-    admission.check(shards.local(grad), name)
-    if not shards.is_distributed(grad):
-        layouts.check_partner(grad, name, member.weight, "the parameter")
-
-
-def _select(everyone: list[Member], groups: list[GroupSpec], state: Any) -> list[Member]:
-    """Those with a gradient, checked; and those that are ready for one, so that its return costs nothing."""
-    chosen = []
-    for member in everyone:
-        if member.param.grad is not None:
-            check_parameter(member)
-            _check_gradient(member, member.param.grad)
-            chosen.append(member)
-        elif member.param in state:
-            with contextlib.suppress(TypeError, ValueError):
-                check_parameter(member)
-                if not stale_keys(state_spec(member, groups[member.group]), state[member.param]):
-                    chosen.append(member)
-    return chosen
-
-
-class Roster:
-    """An optimizer's parameters, as its groups list them, and what each group needs."""
+class ParamList:
+    """An optimizer's parameters, each once and as its groups list them, and what each group needs."""
 
     def __init__(
-        self, groups: list[Group], specs: list[GroupSpec], state: Any, shard_group: Any, mirrors: Mirrors = None
+        self, groups: list[Group], specs: list[GroupSpec], state: States, working: Sequence[torch.Tensor] | None
     ) -> None:
-        self.specs, self.everyone, self.mirrors = specs, list(members(groups)), mirrors
-        self.scratch: dict[torch.device, torch.Tensor] = {}  # see `matrices.batches`
-        frameworks.check_not_orphaned([member.param for member in self.everyone], state)
-        self._sizes, self._listed = [len(group["params"]) for group in groups], _listed(groups)
-        self.ranks = Ranks({m.position: _replication(m, specs[m.group]) for m in self.everyone}, shard_group)
-        self.noise = _noise_numbers(self.ranks)
+        self.specs, self.refs, self.working = specs, list(param_refs(groups)), working
+        self.tensors = [ref.param for ref in self.refs]
+        frameworks.check_not_orphaned(self.tensors, state)
+        self.scratch: Scratch = {}
+        self._sizes = [len(group["params"]) for group in groups]
+        self._listed = list(chain.from_iterable(group["params"] for group in groups))
         self.clamps = any(spec.clamps for spec in specs)  # then all do, with no limit if need be, in one launch
-        self.home = self.everyone[0].weight.device if self.everyone else torch.device("cpu")
+        # Ranks of a shard group list different parameters, so the replicated ones are counted among themselves.
+        replicated = count(-1, -1)
+        self._numbers = [next(replicated) if specs[ref.group].replicated else ref.position for ref in self.refs]
 
-    def holds(self, groups: list[Group], specs: list[GroupSpec]) -> bool:
+    def holds(self, groups: list[Group], specs: list[GroupSpec], working: Sequence[torch.Tensor] | None) -> bool:
         return (
             specs == self.specs
+            and working is self.working
             and [len(group["params"]) for group in groups] == self._sizes
             and all(map(is_, chain.from_iterable(group["params"] for group in groups), self._listed))
         )
 
+    def grads(self) -> Grads:
+        return list(map(_grad, self.tensors))
+
+    @property
+    def home(self) -> torch.device:
+        return self.refs[0].weight.device if self.refs else torch.device("cpu")
+
+    def replication(self, ref: ParamRef) -> Replication:
+        shard = shards.shard_spec(ref.param)
+        # Tensor parallelism may leave parameters on meshes without this rank; they never have a gradient here.
+        is_here = shard and shard.mesh.get_coordinate() is not None
+        return Replication(shard if is_here else None, self.specs[ref.group].replicated)
+
+    def noise(self, index: int) -> int:
+        """See `Row.NOISE`. A parameter's replicas share it, and its shards do not."""
+        shard = self.replication(self.refs[index]).shard
+        return self._numbers[index] ^ (shard.shard_number() << 18 if shard else 0)
+
+
+def _takes_part(ref: ParamRef, grad: torch.Tensor | None, group: GroupSpec, state: States) -> bool:
+    """One with a gradient does, and is checked. So does one that is ready for it, so that its return costs nothing."""
+    if grad is None:
+        with contextlib.suppress(TypeError, ValueError):
+            if ref.param in state:
+                ref.check()
+                return is_ready(state_spec(ref, group), state[ref.param])
+        return False
+    ref.check()
+    name = f"the gradient of {ref.name}"
+    shards.check_partner(grad, name, ref.param, "the parameter")
+    admission.check(shards.local(grad), name)
+    if not shards.is_distributed(grad):
+        layouts.check_partner(grad, name, ref.weight, "the parameter")
+    return True
+
 
 class BoundParameters:
-    """Some of a roster's parameters. Both ways to make one check everything, then give state to those that have a
-    gradient, and return it with its first operands, as `aim` would."""
+    """A subset of a `ParamList`. Call `bind` once, and `try_bind` before each later step."""
 
     binding: Binding
     _watch: Watch
 
-    def __init__(self, roster: Roster, candidates: list[Member], state: Any) -> None:
-        if any(map(transfer.is_capturing, {member.weight.device for member in candidates})):
+    def __init__(self, params: ParamList, subset: Subset, grads: Grads, state: States) -> None:
+        self._list, self._subset, indices = params, subset, subset or range(len(params.refs))
+        self._candidates = refs = [params.refs[index] for index in indices]
+        if any(map(transfer.is_capturing, {ref.weight.device for ref in refs})):
             raise RuntimeError(
                 "mpt cannot bind its buffers while a CUDA graph is captured; "
                 "run one eager step first, with the same parameters and gradient dtypes"
             )
-        self.roster, self._members = roster, _select(candidates, roster.specs, state)
-        self._params = [member.param for member in self._members]
-        bound = set(map(id, self._params))
-        self._unbound = [member.param for member in candidates if id(member.param) not in bound]
+        self._is_bound = [_takes_part(r, g, params.specs[r.group], state) for r, g in zip(refs, grads, strict=True)]
+        self._unbound = [k for k, is_bound in enumerate(self._is_bound) if not is_bound]
+        self._indices, self._refs = list(compress(indices, self._is_bound)), list(compress(refs, self._is_bound))
+        self._params = [ref.param for ref in self._refs]
+        self._working = params.working and [params.working[index] for index in self._indices]
         self._is_sharded = shards.any_distributed(self._params)
-        self._wanted = [state_spec(member, roster.specs[member.group]) for member in self._members]
-        self._mirrors = roster.mirrors and [roster.mirrors[id(param)] for param in self._params]
+        # All parameters together have all groups, so that every rank makes the same collectives.
+        self._groups = sorted({ref.group for ref in refs}) if subset else list(range(len(params.specs)))
+
+    def bind(self, grads: Grads, state: States, shard_group: Any, status: StepStatus) -> Operands:
+        """Gives state to those that lack it, once all else has been checked."""
+        params, bound_grads = self._list, list(compress(grads, self._is_bound))
+        specs = [state_spec(ref, params.specs[ref.group]) for ref in self._refs]
+        # A subset's verdict is its own: it knows nothing of the other parameters, nor of the ranks that hold those.
+        positions = {ref.position: k if self._subset else ref.position for k, ref in enumerate(self._candidates)}
+        replications = {positions[ref.position]: params.replication(ref) for ref in self._candidates}
+        ranks, status = (
+            (Ranks(replications), StepStatus({}, {})) if self._subset else (Ranks(replications, shard_group), status)
+        )
         with torch.inference_mode(False):
-            self._batches = matrices.batches(list(map(_matrix, self._wanted)), roster.scratch)
-
-    def _entries(self) -> list[Entry]:
-        return [_entry(own, self.roster, batch) for own, batch in zip(self._wanted, self._batches.numbers, strict=True)]
-
-    @classmethod
-    def together(cls, roster: Roster, state: Any, status: StepStatus) -> tuple["BoundParameters", Operands]:
-        self = cls(roster, roster.everyone, state)
-        rules = [spec.rule for spec in roster.specs]
-        return self, self._bind(
-            Plan(self._entries(), rules, roster.ranks, status, roster.home, self._batches.steps), state
-        )
-
-    @classmethod
-    def alone(cls, roster: Roster, member: Member, state: Any) -> tuple["BoundParameters", Operands]:
-        """One parameter, which has a gradient, with a verdict of its own and its group as the only one."""
-        self = cls(roster, [member], state)
-        entry = self._entries()[0]._replace(position=0, group=0)
-        ranks = Ranks({0: entry.replication._replace(replicated=False)})
-        return self, self._bind(
-            Plan([entry], [entry.update.rule], ranks, StepStatus({}, {}), entry.device, self._batches.steps), state
-        )
-
-    def _bind(self, plan: Plan, state: Any) -> Operands:
-        change = materialize(self._wanted, state)
-        self.binding = Binding(
-            plan, _MIRRORED_ROLES if self._mirrors else _ROLES, self._state_operands(self._wanted, change.values)
-        )
-        if not self.binding.aim(operands := self._operands()):
+            batches = Batches(list(map(_matrices, specs)), params.scratch)
+        change, groups = materialize(specs, state, bound_grads), {group: k for k, group in enumerate(self._groups)}
+        entries = [
+            self._entry(row, spec, bound_grads[row], change.values[row])._replace(
+                position=(position := positions[spec.ref.position]),
+                group=groups[spec.ref.group],
+                replication=replications[position],
+                batch=batches.numbers[row],
+            )
+            for row, spec in enumerate(specs)
+        ]
+        plan = Plan(entries, [params.specs[group].rule for group in self._groups], ranks, status, params.home, batches)
+        columns = defaultdict(lambda: [None] * len(specs), batches.columns)
+        for row, (spec, values) in enumerate(zip(specs, change.values, strict=True)):
+            for key, field in spec.fields.items():
+                columns[field.column][row] = shards.local(values[key])
+        fixed = {key: Operand(each, lambda row: f"the state of {self._name(row)}") for key, each in columns.items()}
+        self.binding = Binding(plan, _ROLES_WITH_WORKING_WEIGHTS if self._working else _ROLES, fixed)
+        if not self.binding.try_bind(operands := self._operands(grads)):
             raise ValueError("a gradient's shard differs from its parameter's in shape; distribute them alike")
         run_atomically(change.commit)
-        self._watch = Watch(
-            state, self._params, [own.dtypes for own in self._wanted], [own.group.moments for own in self._wanted]
-        )
+        self._watch = Watch(state, specs)
         return operands
 
-    def _state_operands(self, wanted: Sequence[StateSpec], values: Sequence[Values]) -> Operands:
-        tensors: dict[int, list[Any]] = {Row.SCRATCH: self._batches.scratch} if self._batches.steps else {}
-        for row, (spec, own) in enumerate(zip(wanted, values, strict=True)):
-            columns: dict[str, int] = {
-                "step": Row.STEP,
-                AVERAGE_KEY: Row.AVERAGE,
-                **dict.fromkeys(MASTER_DTYPES, Row.MASTER),
-            }
-            columns |= {key: Row.MOMENT + k for k, key in enumerate(spec.group.moment_keys())}
-            for key in spec.dtypes:
-                if columns[key] not in tensors:
-                    tensors[columns[key]] = [None] * len(wanted)
-                tensors[columns[key]][row] = shards.local(own[key])
-        return {key: Operand(own, lambda row: f"the state of {self._name(row)}") for key, own in tensors.items()}
+    def _entry(self, row: int, state: StateSpec, grad: torch.Tensor | None, values: Values) -> Entry:
+        ref, param, group, clamps = state.ref, state.ref.param, state.group, self._list.clamps
+        weight = DTYPES[(self._working[row] if self._working else param).dtype]
+        grad_dtype = DTYPES.get(param.grad_dtype if grad is None else grad.dtype, weight)  # type: ignore[arg-type]
+        master = Master.OWNED if self._working else group.master_format(param.dtype, ref.name)
+        gain = next((each.function.gain(param.shape) for each in group.rule.matrix_passes), 1.0)
+        return Entry(
+            ref.weight.device,
+            state.layout,
+            UpdateSpec(group.rule, grad_dtype, weight, master, group.by_units, clamps, group.format.narrowest),
+            NormSpec(grad_dtype, Norm.UNITS, clamps, weight) if group.by_units else NormSpec(grad_dtype, clamps=clamps),
+            ref.position,
+            units=cut_into_units(param) if group.by_units else UnitShape(),
+            noise=self._list.noise(self._indices[row]),
+            facts=(param.numel(), gain, is_seeded(group, values)),
+        )
 
     def _name(self, row: int) -> str:
-        return self._members[row].name
+        return self._refs[row].name
 
     def _gradient_name(self, row: int) -> str:
         return f"the gradient of {self._name(row)}"
 
-    def _operands(self) -> Operands:
-        weights, grads = self._params, list(map(_grad, self._params))
+    def _operands(self, grads: Grads) -> Operands:
+        weights, grads = self._params, list(compress(grads, self._is_bound)) if self._unbound else grads
         if self._is_sharded:
+            grads = list(grads)
             for row, (grad, param) in enumerate(zip(grads, self._params, strict=True)):
                 if grad is not None:
                     shards.check_partner(grad, self._gradient_name(row), param, "the parameter")
                     grads[row] = shards.local(shards.placed_like(grad, param))
             weights = list(map(shards.local, weights))
-        operands: dict[int, Operand] = {Row.WEIGHT: Operand(self._mirrors or weights, self._name)}
-        if self._mirrors:
+        operands: dict[int, Operand] = {Row.WEIGHT: Operand(self._working or weights, self._name)}
+        if self._working:
             operands[Row.MASTER] = Operand(weights, self._name)
         return operands | {Row.GRAD: Operand(grads, self._gradient_name)}
 
-    def aim(self, state: Any) -> Operands | None:
-        """This step's operands, at which the binding is now aimed; or None if a new binding is needed."""
-        if any(param.grad is not None for param in self._unbound) or not self._watch.holds(state):
+    def try_bind(self, grads: Grads, state: States) -> Operands | None:
+        """This step's operands, to which the binding now points; or None if a new binding is needed."""
+        if any(grads[k] is not None for k in self._unbound) or not self._watch.holds(state):
             return None
         try:
-            return operands if self.binding.aim(operands := self._operands()) else None
+            return operands if self.binding.try_bind(operands := self._operands(grads)) else None
         except (TypeError, ValueError):  # a new binding raises too, unless the culprit has no gradient
             return None
 
-    def mark_written(self) -> None:
+    def settings_of_groups(self, settings: Settings) -> Settings:
+        return Settings(settings.step, tuple(settings.groups[k] for k in self._groups)) if self._subset else settings
+
+    def mark_written(self, grads: Grads) -> None:
         """The binding tells autograd of the shards, but not of their DTensors or of the state."""
         if self._is_sharded:
-            torch.autograd.graph.increment_version([param for param in self._params if param.grad is not None])
+            written = [ref.param for ref, grad in zip(self._candidates, grads, strict=True) if grad is not None]
+            torch.autograd.graph.increment_version(written)
         self._watch.mark_written()
 
 
-def _matrix(state: StateSpec) -> matrices.Matrix | None:
-    if iteration := state.group.newton_schulz:
-        iteration.matrix_shape(state.member.param.shape, state.member.name)
-    return iteration and matrices.Matrix(state.member.param, state.layout, iteration)
-
-
-def _entry(state: StateSpec, roster: Roster, batch: int | None) -> Entry:
-    member, param, group, clamps = state.member, state.member.param, state.group, roster.clamps
-    weight = DTYPES[(roster.mirrors[id(param)] if roster.mirrors else param).dtype]
-    grad_dtype = param.grad.dtype if param.grad is not None else param.grad_dtype
-    grad = DTYPES.get(grad_dtype, weight) if grad_dtype else weight
-    moments = STATE_DTYPES[group.state_dtype if group.moments else torch.float32]
-    master = Master.OWNED if roster.mirrors else group.master_format(param.dtype, member.name)
-    return Entry(
-        member.weight.device,
-        state.layout,
-        UpdateSpec(group.rule, grad, weight, master, group.by_units, clamps, moments, group.averages),
-        NormSpec(grad, Norm.UNITS, clamps, weight) if group.by_units else NormSpec(grad, Norm.SQUARES, clamps),
-        member.position,
-        member.group,
-        cut_into_units(param) if group.by_units else UnitShape(),
-        roster.ranks.tensors[member.position],
-        roster.noise[member.position],
-        param.numel(),
-        batch,
-        group.newton_schulz.gain(param.shape) if group.newton_schulz else 1.0,
-    )
-
-
-def _noise_numbers(ranks: Ranks) -> dict[int, int]:
-    """By position: a number that a parameter's replicas share, and its shards do not.
-
-    Ranks of a shard group list different parameters, so the replicated ones are counted among themselves.
-    """
-    replicated = count(-1, -1)
-    numbers = {}
-    for position, (shard, is_replicated) in ranks.tensors.items():
-        number = next(replicated) if is_replicated else position
-        numbers[position] = number ^ (shard.shard_number() << 18 if shard else 0)
-    return numbers
-
-
-def _replication(member: Member, group: GroupSpec) -> Replication:
-    shard = shards.shard_spec(member.param)
-    # Tensor parallelism may leave parameters on meshes without this rank; they never have a gradient here.
-    return Replication(shard if shard and shard.mesh.get_coordinate() is not None else None, group.replicated)
+def _matrices(state: StateSpec) -> Matrices | None:
+    ref, rule = state.ref, state.group.rule
+    for each in rule.matrix_passes:
+        each.function.matrix_shape(ref.param.shape, ref.name)
+    return Matrices(ref.param, state.layout, rule) if rule.matrix_passes else None

@@ -5,4 +5,4 @@ import torch
 
 def rule_of(kind, **options):
     optimizer = kind([torch.nn.Parameter(torch.ones(1, 1))], **options)
-    return optimizer._spec(optimizer.param_groups[0]).rule
+    return optimizer._read_group(optimizer.param_groups[0])[0].rule

@@ -1,8 +1,8 @@
-"""Writes a traced rule as shared code; see `primitives`.
+"""Writes a traced rule as shared code (see `primitives`), and puts its passes in order.
 
 What is the same for all of a parameter's elements is a coefficient, which `prepare` works out in float64. `apply`
-does the rest in fp32. A reduction's operand is computed in a pass that only reads, and again in `apply`, so
-nothing is stored in between.
+does the rest in fp32. A reduction or a matrix function needs all of its operand first, so it gets a pass of its own,
+which changes no state. `apply` computes those operands again.
 """
 
 import ctypes
@@ -12,53 +12,30 @@ import importlib.machinery
 import importlib.util
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
 from mpt.kernels import elementary, primitives
-from mpt.kernels.compiler import degrees
+from mpt.kernels.compiler import codings
 from mpt.kernels.compiler.graph import REDUCTIONS, Node, Op, in_order
-from mpt.kernels.compiler.tracing import Trace, trace
-from mpt.kernels.specs import Reduction, Rule
+from mpt.kernels.compiler.tracing import Trace
+from mpt.kernels.specs import MatrixPass, ReducePass, Rule
 from mpt.kernels.tables import Row
 
 _WIDE = {Op.EXP: "exp64({})", Op.LOG: "log64({})", Op.POW: "raised64({}, {})"}
 
 
-def compile_rule(
-    name: str,
-    rule: Callable[..., Any],
-    moments: Sequence[str] = (),
-    squares: Sequence[str] = (),
-    hypers: Mapping[str, Any] = {},
-    exact_division: bool = False,
-) -> Rule:
-    """See `tracing.trace`. State that the rule leaves alone is left out."""
-    traced = trace(rule, (*moments, *squares), hypers, exact_division)
+def compile_rule(name: str, traced: Trace) -> Rule:
+    """State that the rule leaves alone is left out."""
     writer = _Writer(traced)
-    source = writer.source()
-    codings = degrees.codings(traced.state, squares)
-    digest = hashlib.sha256(
-        f"{source}{[*map(int, codings)]}{traced.hypers}{writer.passes_squared}".encode()
-    ).hexdigest()[:12]
-    module = vars(_module(source, digest))
-    reductions = tuple(
-        Reduction(module[f"reduce_{k}"], writer.reductions.index(own[0]), squared, writer.reads(own))
-        for k, (own, squared) in enumerate(zip(writer.passes, writer.passes_squared, strict=True))
-    )
-    functions = module["apply"], module["prepare"]
-    return Rule(
-        name,
-        digest,
-        *functions,
-        traced.hypers,
-        len(writer.coefs),
-        tuple(traced.state),
-        codings,
-        reductions,
-        module.get("emit"),
-    )
+    slots = codings.narrowest([s for s in traced.declared if s.name in traced.state], traced.state, traced.weight)
+    source, kinds = writer.source(), [[node.op.name for node in nodes] for nodes in writer.passes]
+    described = f"{source}{[int(slot.narrowest) for slot in slots]}{traced.hypers}{kinds}"
+    digest = hashlib.sha256(described.encode()).hexdigest()[:12]
+    module = _module(source, digest)
+    passes = tuple(writer.describe(nodes, getattr(module, f"pass_{k}")) for k, nodes in enumerate(writer.passes))
+    return Rule(name, digest, module.apply, module.prepare, traced.hypers, len(writer.coefs), slots, passes)
 
 
 class _SourceLoader(importlib.abc.InspectLoader):
@@ -87,42 +64,52 @@ def _literal(value: float) -> str:
     return "INF - INF" if math.isnan(value) else repr(value).replace("inf", "INF")
 
 
+def _is_in_kernel(node: Node) -> bool:
+    """Whether a pass over the elements computes it, and does not just read it."""
+    return node.is_elementwise and node.op != Op.MATRIX
+
+
 class _Writer:
     def __init__(self, traced: Trace) -> None:
-        self._traced, self._results = traced, [traced.weight, *traced.state.values()]
-        nodes = in_order(self._results)
-        self.reductions = sorted((node for node in nodes if node.op in REDUCTIONS), key=lambda node: node.depth)
-        self._emitted = [node.operands[0] for node in nodes if node.op == Op.ON_HOST]
-        depths = sorted({node.depth for node in self.reductions})
-        self.passes = [[node for node in self.reductions if node.depth == depth] for depth in depths]
-        self.passes_squared = [tuple(node.op == Op.SUM_OF_SQUARES for node in own) for own in self.passes]
-        used = [operand for node in nodes if node.is_elementwise for operand in node.operands] + self._results
+        self._results = [traced.weight, *traced.state.values()]
+        nodes = sorted(in_order(self._results), key=lambda node: node.depth)
+        self._reductions = [node for node in nodes if node.op in REDUCTIONS]
+        matrices = [node for node in nodes if node.op == Op.MATRIX]
+        # Kernels find the results of matrix functions behind the slots.
+        self._streams: list[str | Node] = [*traced.state, *matrices]
+        # Reductions of one depth share a pass.
+        self.passes: list[list[Node]] = []
+        for depth in range(1, nodes[-1].depth + 1):
+            sums = [node for node in self._reductions if node.depth == depth]
+            self.passes += filter(None, (sums, *([node] for node in matrices if node.depth == depth)))
+        used = [x for node in in_order(self._results) if node.is_elementwise for x in node.operands] + self._results
         self.coefs = [node for node in dict.fromkeys(used) if not node.is_elementwise and node.op != Op.CONSTANT]
 
-    def reads(self, reductions: list[Node]) -> tuple[int, ...]:
-        """The address columns that their operands depend on."""
-        columns = {Op.GRAD: [Row.GRAD], Op.WEIGHT: [Row.WEIGHT, Row.MASTER]}
-        found: list[int] = []
-        for node in in_order([each.operands[0] for each in reductions], lambda node: node.is_elementwise):
-            found += [Row.MOMENT + self._moment(node)] if node.op == Op.MOMENT else columns.get(node.op, [])
-        return tuple(sorted(found))
+    def _stream(self, node: Node) -> int:
+        return self._streams.index(node.detail if node.op == Op.SLOT else node)
 
-    def _moment(self, node: Node) -> int:
-        return list(self._traced.state).index(node.detail)
+    def describe(self, nodes: list[Node], operands: Callable[..., Any]) -> ReducePass | MatrixPass:
+        reads: list[int] = []
+        for node in in_order([each.operands[0] for each in nodes], _is_in_kernel):
+            if node.op in (Op.SLOT, Op.MATRIX):
+                reads.append(Row.STATE + self._stream(node))
+            reads += {Op.GRAD: [Row.GRAD], Op.WEIGHT: [Row.WEIGHT, Row.MASTER]}.get(node.op, [])
+        if (first := nodes[0]).op == Op.MATRIX:
+            return MatrixPass(operands, tuple(sorted(reads)), first.detail, Row.STATE + self._stream(first))
+        squared = tuple(node.op == Op.SUM_OF_SQUARES for node in nodes)
+        return ReducePass(operands, tuple(sorted(reads)), self._reductions.index(first), squared)
 
     def source(self) -> str:
-        elements = "w, g, moments, c"
-        functions = [self._function("prepare", "h, step, numel, sums", self.coefs, elementwise=False)]
+        elements = "w, g, state, c"
+        functions = [self._function("prepare", "h, step, facts, sums", self.coefs, elementwise=False)]
         functions.append(self._function("apply", elements, self._results, elementwise=True))
-        if self._emitted:
-            functions.append(self._function("emit", elements, self._emitted, elementwise=True))
-        for k, own in enumerate(self.passes):
-            functions.append(self._function(f"reduce_{k}", elements, [n.operands[0] for n in own], elementwise=True))
+        for k, nodes in enumerate(self.passes):
+            functions.append(self._function(f"pass_{k}", elements, [n.operands[0] for n in nodes], elementwise=True))
         return "\n\n".join(functions)
 
     def _function(self, name: str, arguments: str, results: list[Node], elementwise: bool) -> str:
         def is_computed_here(node: Node) -> bool:
-            return node.is_elementwise and node.op != Op.ON_HOST if elementwise else node.op not in REDUCTIONS
+            return _is_in_kernel(node) if elementwise else node.op not in REDUCTIONS
 
         names: dict[Node, str] = {}
         lines = [f"def {name}({arguments}):"]
@@ -139,15 +126,15 @@ class _Writer:
         if node.op == Op.CONSTANT:
             return f"like(double(step), {_literal(node.detail)})"
         form = node.op.value if elementwise else _WIDE.get(node.op, node.op.value)
-        detail = self._moment(node) if node.op == Op.MOMENT else node.detail
+        detail = self._stream(node) if node.op == Op.SLOT else node.detail
         return form.format(*(names[operand] for operand in node.operands), detail)
 
     def _input(self, node: Node, elementwise: bool) -> str:
         """A value that another stage has computed."""
         if not elementwise:
-            return f"sums[{self.reductions.index(node)}]"
-        if node.op == Op.ON_HOST:
-            return f"moments[{len(self._traced.state)}]"
+            return f"sums[{self._reductions.index(node)}]"
+        if node.op == Op.MATRIX:
+            return f"state[{self._stream(node)}]"
         if node.op == Op.CONSTANT:
             return f"like(g, {_literal(ctypes.c_float(node.detail).value)})"
         return f"c[{self.coefs.index(node)}]{' != 0.0' * node.is_bool}"

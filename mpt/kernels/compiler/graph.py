@@ -12,10 +12,12 @@ class Op(Enum):
     # Inputs
     WEIGHT = "w"
     GRAD = "g"
-    MOMENT = "moments[{}]"
+    SLOT = "state[{}]"
     HYPER = "h[{}]"
     STEP = "double(step)"
-    NUMEL = "double(numel)"  # of the whole parameter, over all its shards
+    NUMEL = "double(facts[0])"  # this and the next two are the `Fact`s about a parameter
+    GAIN = "as_float64(facts[1])"
+    IS_SEEDED = "double(facts[2])"
     CONSTANT = "{}"
     # Floats
     ADD = "{} + {}"
@@ -37,7 +39,7 @@ class Op(Enum):
     AND = "{} & {}"
     OR = "{} | {}"
     NOT = "{} ^ True"
-    ON_HOST = "on the host"  # what the host has made of its operand, between two passes
+    MATRIX = "matrix function"  # the `MatrixFunction` in its detail, which torch runs between two kernels
     # Reductions, which accumulate in float64
     SUM = "sum"
     SUM_OF_SQUARES = "sum of squares"
@@ -45,6 +47,7 @@ class Op(Enum):
 
 _BOOLS = {Op.LT, Op.LE, Op.EQ, Op.NE, Op.AND, Op.OR, Op.NOT}
 REDUCTIONS = {Op.SUM, Op.SUM_OF_SQUARES}
+PASSES = {*REDUCTIONS, Op.MATRIX}  # these need all of their operand's elements before they give a result
 _LONGEST_PRODUCT = 16  # whole powers up to this are multiplied out
 
 
@@ -53,11 +56,11 @@ class Node:
         self.op, self.operands, self.detail = op, operands, detail
         self.is_bool = op in _BOOLS
         # One fp32 value for each element; otherwise one float64 value for the parameter.
-        self.is_elementwise: bool = op in (Op.WEIGHT, Op.GRAD, Op.MOMENT) or (
+        self.is_elementwise: bool = op in (Op.WEIGHT, Op.GRAD, Op.SLOT) or (
             op not in REDUCTIONS and any(operand.is_elementwise for operand in operands)
         )
         # How many passes over the parameter must have been made before it is known.
-        self.depth: int = max((operand.depth for operand in operands), default=0) + (op in REDUCTIONS)
+        self.depth: int = max((operand.depth for operand in operands), default=0) + (op in PASSES)
         # On plain tensors, it would be a Python number.
         self.is_number = not self.is_elementwise and not self.depth
 

@@ -1,4 +1,4 @@
-"""Runs a rule on stand-ins for its tensors and numbers, which record what is done with them.
+"""Runs a rule on tracers in place of its tensors and numbers, which record what is done with them.
 
 Whatever a kernel could not do as torch would is a `TypeError` that names the rule's line.
 """
@@ -10,12 +10,13 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from mpt.kernels.compiler.graph import REDUCTIONS, Graph, Node, Op, in_order
+from mpt.kernels.slots import Slot
+from mpt.kernels.specs import MatrixFunction
 
 LIVE = ...  # in place of a hyperparameter that is a number, which the kernels read at every step
 
@@ -56,17 +57,17 @@ _INSTEAD = {
 }
 
 
-class Mistake(TypeError, AttributeError):  # the latter for `hasattr`, and `getattr` with a default
+class RuleError(TypeError, AttributeError):  # the latter for `hasattr`, and `getattr` with a default
     """In a rule. `trace` adds the line."""
 
 
 def _refuse(name: str) -> NoReturn:
     if (plain := name.removesuffix("_")) in _OPERATIONS:
-        raise Mistake(f"{name} works in place; write x = x.{plain}(...), and assign state as in state.exp_avg = ...")
-    raise Mistake(f"{name} cannot be used in a rule; {_INSTEAD.get(plain.removeprefix('linalg_'), _ALLOWED)}")
+        raise RuleError(f"{name} works in place; write x = x.{plain}(...), and assign state as in state.exp_avg = ...")
+    raise RuleError(f"{name} cannot be used in a rule; {_INSTEAD.get(plain.removeprefix('linalg_'), _ALLOWED)}")
 
 
-class Value:
+class Tracer:
     """Stands for a tensor, a hyperparameter or the step count."""
 
     __array_ufunc__ = None  # NumPy's scalars then leave their operators to ours
@@ -77,46 +78,41 @@ class Value:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """What `isinstance` falls back on. Unanswered, a helper that asks would silently take another branch.
+        """What `isinstance` falls back on. A number says what it would be in a plain run.
 
-        torch's C code asks too, and would crash on a stand-in that passed for a tensor. So only `torch.is_tensor` is
-        told that, and a line of the user's that asks is refused.
+        torch's C code asks too, and would crash on a tracer that passed for a tensor. So only `torch.is_tensor` is
+        told that, and `plain_run` catches a rule that asks in another way.
         """
-        caller, node = sys._getframe(1), self._node
-        file = caller.f_code.co_filename
-        if caller.f_code is torch.is_tensor.__code__:
-            return Value if node.is_number else torch.Tensor
-        if file.startswith((_MPT, *_LIBRARIES)) or "isinstance" not in linecache.getline(file, caller.f_lineno):
-            return Value
-        if not node.is_number:
-            raise TypeError("isinstance cannot be used on a rule's tensors; write torch.is_tensor(x)")
-        return bool if node.is_bool else int if node.op == Op.STEP else float
+        node = self._node
+        if node.is_number:
+            return bool if node.is_bool else int if node.op == Op.STEP else float
+        return torch.Tensor if sys._getframe(1).f_code is torch.is_tensor.__code__ else Tracer
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in ("_graph", "_node"):
-            raise Mistake(f".{name} cannot be set; return the new weight, and assign state as in state.exp_avg = ...")
+            raise RuleError(f".{name} cannot be set; return the new weight, and assign state as in state.exp_avg = ...")
         vars(self)[name] = value
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> "Value":
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> "Tracer":
         name, kwargs = func.__name__, kwargs or {}
-        this = next((each for each in (*args, *kwargs.values()) if isinstance(each, Value)), None)
-        if this is not None and name.startswith("__") and (operator := vars(Value).get(name)):
-            return operator(Value(this._graph, this._operand(args[0])), *args[1:])  # with a tensor on the left
+        this = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tracer)), None)
+        if this is not None and name.startswith("__") and (operator := vars(Tracer).get(name)):
+            return operator(Tracer(this._graph, this._operand(args[0])), *args[1:])  # with a tensor on the left
         if this is None or name not in _OPERATIONS:
             _refuse(name)
         if name == "where" and func is not torch.where:
             args = (args[1], args[0], *args[2:])
         return this._apply(name, *args, **kwargs)
 
-    def __getattr__(self, name: str) -> Callable[..., "Value"]:
+    def __getattr__(self, name: str) -> Callable[..., "Tracer"]:
         if name not in _OPERATIONS:
             _refuse(name)
         if name == "where":
             return lambda condition, other: self._apply(name, condition, self, other)
         return lambda *args, **kwargs: self._apply(name, self, *args, **kwargs)
 
-    def _apply(self, name: str, *args: Any, **kwargs: Any) -> "Value":
+    def _apply(self, name: str, *args: Any, **kwargs: Any) -> "Tracer":
         names = _OPERATIONS[name]
         if name == "norm":  # of order 2; `torch.norm` passes its defaults on
             kwargs = {k: v for k, v in kwargs.items() if v is not None and (k, v) not in _NORM_DEFAULTS}
@@ -125,15 +121,15 @@ class Value:
         if len(args) > len(names) or not given.keys() <= set(names) or (name != "clamp" and len(given) < len(names)):
             extent = ", and spans the whole parameter" * (name in ("sum", "mean", "norm"))
             scaled = "; for alpha=, write a + alpha * b" * ("alpha" in kwargs)
-            raise Mistake(f"in a rule, {name} takes ({', '.join(names)}) and nothing else{extent}{scaled}")
+            raise RuleError(f"in a rule, {name} takes ({', '.join(names)}) and nothing else{extent}{scaled}")
         nodes = [None if name == "clamp" and given.get(key) is None else self._operand(given[key]) for key in names]
         _check_types(name, nodes)
-        return Value(self._graph, getattr(self._graph, name)(*nodes))
+        return Tracer(self._graph, getattr(self._graph, name)(*nodes))
 
     def _operand(self, value: Any) -> Node:
-        if isinstance(value, Value):
+        if isinstance(value, Tracer):
             if value._graph is not self._graph:
-                raise Mistake("this value was kept from an earlier call; keep what must last in state")
+                raise RuleError("this value was kept from an earlier call; keep what must last in state")
             return value._node
         if isinstance(value, torch.Tensor) and value.numel() == 1:
             value = value.item()
@@ -141,20 +137,20 @@ class Value:
             return self._graph.flag(value)
         if isinstance(value, numbers.Real):
             return self._graph.constant(float(value))
-        raise Mistake(
+        raise RuleError(
             f"a {type(value).__name__} cannot be an operand; a rule computes with w, g, state, hp, step and single "
             "numbers. Unpack a tuple, and test a hyperparameter that may be None with `is None`"
         )
 
     def __bool__(self) -> NoReturn:
-        raise Mistake(
+        raise RuleError(
             "this value is not known until the step runs, so if, and, or, not, min() and max() cannot use it; write "
             "torch.where(condition, a, b), & | ~, torch.minimum or clamp, or branch on a hyperparameter that is a "
             "bool, a string or None"
         )
 
     def __float__(self) -> NoReturn:
-        raise Mistake(
+        raise RuleError(
             "this value is not known until the step runs, so float(), round(), range(), an index and the math module "
             "cannot use it; write x ** 0.5, x.exp() or x.log(), and make a count a constant"
         )
@@ -162,7 +158,7 @@ class Value:
     __int__ = __index__ = __round__ = __float__
 
     def __getitem__(self, *_: Any) -> NoReturn:
-        raise Mistake("a rule treats all elements alike, and cannot index them; write torch.where(mask, a, b)")
+        raise RuleError("a rule treats all elements alike, and cannot index them; write torch.where(mask, a, b)")
 
     __setitem__ = __iter__ = __len__ = __getitem__
 
@@ -170,24 +166,30 @@ class Value:
 _NORM_DEFAULTS = (("p", "fro"), ("p", 2), ("keepdim", False))
 
 
-def on_host(value: Value) -> Value:
-    """For Muon, once in a rule: the value goes to `Row.SCRATCH` in bf16, and this is what comes back from there."""
-    return Value(value._graph, value._graph.node(Op.ON_HOST, value._node))
+def with_gain(function: MatrixFunction, x: Any) -> Any:
+    """`function(x)` times its gain for the parameter's shape, on a tensor or a tracer."""
+    if not isinstance(x, Tracer):
+        return function(x) * function.gain(x.shape)
+    graph = x._graph
+    if not x._node.is_elementwise:
+        raise RuleError("a matrix function needs a value for each element; pass it the update")
+    result = graph.node(Op.MATRIX, graph.as_float(x._node), detail=function)
+    return Tracer(graph, graph.mul(result, graph.node(Op.GAIN, detail=function)))
 
 
 def _check_types(name: str, nodes: Sequence[Any]) -> None:
     conditions = nodes if name.startswith("bitwise") else nodes[:1] if name == "where" else ()
     if not all(node.is_bool for node in conditions):
-        raise Mistake("where, & | and ~ need comparisons; write (x > 0) & (y > 0), with the brackets")
+        raise RuleError("where, & | and ~ need comparisons; write (x > 0) & (y > 0), with the brackets")
     if name in ("mean", "norm", "neg", "sub") and any(node.is_bool and not node.is_number for node in nodes):
-        raise Mistake(f"torch has no {name} of a comparison; write torch.where(condition, 1.0, 0.0) first")
+        raise RuleError(f"torch has no {name} of a comparison; write torch.where(condition, 1.0, 0.0) first")
 
 
 def _define_operators() -> None:
     def define(method: str, function: Callable[..., Any]) -> None:
-        setattr(Value, f"__{method}__", function)
+        setattr(Tracer, f"__{method}__", function)
 
-    def in_place(value: Value, name: str, other: Any) -> Value:
+    def in_place(value: Tracer, name: str, other: Any) -> Tracer:
         """As in torch, `x += y` shows through every name of a tensor, and through no other name of a number."""
         result = value._apply(name, value, other)
         if value._node.is_number:
@@ -222,34 +224,43 @@ class _Names:
 
     def __getattr__(self, name: str) -> NoReturn:
         kind, names, declare = self.__about
-        raise Mistake(f"{kind}.{name} is not declared; add it to {declare}, or use one of {names}")
+        raise RuleError(f"{kind}.{name} is not declared; add it to {declare}, or use one of {names}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         getattr(self, name)
         if self.__about[0] == "hp":
-            raise Mistake(f"hp.{name} cannot be set by a rule; use a local variable")
+            raise RuleError(f"hp.{name} cannot be set by a rule; use a local variable")
         vars(self)[name] = value
 
     def __getitem__(self, name: str, *_: Any) -> NoReturn:
-        raise Mistake(f"{self.__about[0]} has attributes, not keys; write {self.__about[0]}.{name}")
+        raise RuleError(f"{self.__about[0]} has attributes, not keys; write {self.__about[0]}.{name}")
 
     __setitem__ = __getitem__
 
 
 class Trace(NamedTuple):
-    graph: Graph
+    declared: Sequence[Slot]
     weight: Node
-    state: dict[str, Node]  # the new value of all that the rule changes. A MOMENT's detail is its name.
+    state: dict[str, Node]  # the new value of each slot that the rule changes. A SLOT's detail is its name.
     hypers: int  # how many are LIVE. A HYPER's detail counts them in their order, tuples flattened.
 
 
+def with_numbers(hypers: Mapping[str, Any], next_number: Callable[[], Any]) -> dict[str, Any]:
+    """With a number in place of each LIVE."""
+
+    def replaced(hyper: Any) -> Any:
+        return next_number() if hyper is LIVE else tuple(map(replaced, hyper)) if type(hyper) is tuple else hyper
+
+    return {name: replaced(hyper) for name, hyper in hypers.items()}
+
+
 def trace(
-    rule: Callable[..., Any], state: Sequence[str], hypers: Mapping[str, Any], exact_division: bool = False
+    rule: Callable[..., Any], slots: Sequence[Slot] = (), hypers: Mapping[str, Any] = {}, exact_division: bool = False
 ) -> Trace:
     """A hyperparameter is LIVE, a constant, or a tuple of these."""
-    first, second = (_trace_once(rule, state, hypers, exact_division) for _ in range(2))
+    first, second = (_trace_once(rule, slots, hypers, exact_division) for _ in range(2))
     if _outline(first) != _outline(second):
-        raise _error(
+        raise located(
             rule,
             None,
             "two calls computed different things, but a rule runs only when it is compiled; in place of a counter "
@@ -267,46 +278,54 @@ def check_reads_weight(rule: Callable[..., Any], traced: Trace) -> None:
     """An optimizer's rule must, if only through its state. Those of the gradient functions need not."""
     if all(node.op != Op.WEIGHT for node in in_order([traced.weight, *traced.state.values()])):
         remedy = "return the new weight, not the update, as in `return w - update`"
-        raise _error(rule, None, f"it ignores w; {remedy}. If that is meant, as in dual averaging, add `+ 0 * w`")
+        raise located(rule, None, f"it ignores w; {remedy}. If that is meant, as in dual averaging, add `+ 0 * w`")
+
+
+def _old_value(graph: Graph, slot: Slot) -> Node:
+    """Until a parameter's first step, anything may write its weight. So a slot that starts from the weight takes
+    that in the first step that counts, unless the user has given it a value; see `Fact.IS_SEEDED`."""
+    stored = graph.node(Op.SLOT, detail=slot.name)
+    if not slot.starts_from_weight:
+        return stored
+    is_first, is_seeded = (graph.eq(graph.node(op), graph.constant(1)) for op in (Op.STEP, Op.IS_SEEDED))
+    return graph.where(graph.bitwise_and(is_first, is_seeded), graph.node(Op.WEIGHT), stored)
 
 
 def _trace_once(
-    rule: Callable[..., Any], state: Sequence[str], hypers: Mapping[str, Any], exact_division: bool
+    rule: Callable[..., Any], slots: Sequence[Slot], hypers: Mapping[str, Any], exact_division: bool
 ) -> Trace:
-    graph, live = Graph(exact_division), list[Value]()
+    graph, live = Graph(exact_division), list[Tracer]()
 
-    def stand_in(hyper: Any) -> Any:
-        if hyper is LIVE:
-            live.append(Value(graph, graph.node(Op.HYPER, detail=len(live))))
-            return live[-1]
-        return tuple(map(stand_in, hyper)) if isinstance(hyper, tuple) else hyper
+    def next_hyper() -> Tracer:
+        live.append(Tracer(graph, graph.node(Op.HYPER, detail=len(live))))
+        return live[-1]
 
-    old = {name: graph.node(Op.MOMENT, detail=name) for name in state}
-    moments = _Names("state", {name: Value(graph, node) for name, node in old.items()}, "`moments` or `squares`")
-    hp = _Names("hp", {name: stand_in(hyper) for name, hyper in hypers.items()}, "`hyperparameters`")
-    w, g, step = (Value(graph, graph.node(op)) for op in (Op.WEIGHT, Op.GRAD, Op.STEP))
+    old = {slot.name: _old_value(graph, slot) for slot in slots}
+    moments = _Names("state", {name: Tracer(graph, node) for name, node in old.items()}, "`moments` or `squares`")
+    hp = _Names("hp", with_numbers(hypers, next_hyper), "`hyperparameters`")
+    w, g, step = (Tracer(graph, graph.node(op)) for op in (Op.WEIGHT, Op.GRAD, Op.STEP))
     try:
         inspect.signature(rule).bind(w, g, moments, hp, step)
     except TypeError:
-        raise _error(rule, None, "write it as `@staticmethod` `def rule(w, g, state, hp, step)`") from None
+        raise located(rule, None, "write it as `@staticmethod` `def rule(w, g, state, hp, step)`") from None
     try:
         result = rule(w, g, moments, hp, step)
-        if not isinstance(result, Value) or not result._node.is_elementwise or result._node.is_bool:
-            kind = "one number, or a comparison" if isinstance(result, Value) else type(result).__name__
-            raise Mistake(f"it returns {kind}; return the new weight, as in `return w - hp.lr * update`")
-        new = {name: graph.as_float(w._operand(vars(moments)[name])) for name in state}
+        if not isinstance(result, Tracer) or not result._node.is_elementwise or result._node.is_bool:
+            kind = "one number, or a comparison" if isinstance(result, Tracer) else type(result).__name__
+            raise RuleError(f"it returns {kind}; return the new weight, as in `return w - hp.lr * update`")
+        new = {name: graph.as_float(w._operand(vars(moments)[name])) for name in old}
         changed = {name: node for name, node in new.items() if node is not old[name]}
         _check_assigned([w._operand(result), *changed.values()], changed)
     except Exception as error:
-        problem = str(error) if isinstance(error, Mistake) else f"{type(error).__name__}: {error}; {_ALLOWED}"
-        raise _error(rule, error, problem) from error
-    return Trace(graph, result._node, changed, len(live))
+        problem = str(error) if isinstance(error, RuleError) else f"{type(error).__name__}: {error}; {_ALLOWED}"
+        raise located(rule, error, problem) from error
+    return Trace(slots, result._node, changed, len(live))
 
 
 def _check_assigned(results: list[Node], changed: Mapping[str, Node]) -> None:
     for node in in_order(results):
-        if node.op == Op.MOMENT and node.detail not in changed:
-            raise Mistake(
+        if node.op == Op.SLOT and node.detail not in changed:
+            raise RuleError(
                 f"state.{node.detail} is read but never assigned, so it stays zero; write state.{node.detail} = ..."
             )
     # State has a value for each element, so one number that is assigned to it would be summed that many times.
@@ -315,22 +334,21 @@ def _check_assigned(results: list[Node], changed: Mapping[str, Node]) -> None:
         for total in (operand for operand in node.operands if operand.op in REDUCTIONS and not is_mean):
             spanned = in_order(total.operands, lambda each: each.is_elementwise)
             inputs = [each for each in spanned if each.is_elementwise and not each.operands]
-            if inputs and all(each.op == Op.MOMENT and not changed[each.detail].is_elementwise for each in inputs):
-                raise Mistake(f"state.{inputs[0].detail} holds one number in every element; read it back with mean()")
+            if inputs and all(each.op == Op.SLOT and not changed[each.detail].is_elementwise for each in inputs):
+                raise RuleError(f"state.{inputs[0].detail} holds one number in every element; read it back with mean()")
 
 
-_MPT = str(Path(__file__).parents[2]) + os.sep
 _LIBRARIES = (os.path.dirname(__file__), os.path.dirname(torch.__file__))
 
 
-def _error(rule: Any, cause: BaseException | None, problem: str) -> TypeError:
+def located(rule: Any, cause: BaseException | None, problem: str) -> TypeError:
     """At the innermost line of the user's that `cause` went through; else at the rule's `def`."""
     frames = traceback.walk_tb(cause.__traceback__ if cause else None)
-    own = [(frame.f_code.co_filename, line) for frame, line in frames]
-    own = [place for place in own if not place[0].startswith(_LIBRARIES)]
+    places = [(frame.f_code.co_filename, line) for frame, line in frames]
+    places = [place for place in places if not place[0].startswith(_LIBRARIES)]
     code = getattr(inspect.unwrap(rule), "__code__", None)
-    file, line = own[-1] if own else (code.co_filename, code.co_firstlineno) if code else ("?", 0)
-    while not own and linecache.getline(file, line).lstrip().startswith("@"):
+    file, line = places[-1] if places else (code.co_filename, code.co_firstlineno) if code else ("?", 0)
+    while not places and linecache.getline(file, line).lstrip().startswith("@"):
         line += 1
     text = linecache.getline(file, line).strip()
     name = getattr(rule, "__qualname__", "the rule")

@@ -180,7 +180,6 @@ _PRIMITIVES = {
     "store": store,
     "pair_numbers": pair_numbers,
     "halves": halves,
-    "low_bits": lambda x: x.cast("trunc", I32),
     "larger": larger,
     "smaller": smaller,
     "to_float": lambda x: x.cast("sitofp", F32),

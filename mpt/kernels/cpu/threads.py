@@ -77,7 +77,7 @@ def describe() -> str:
     return f"{torch.get_num_threads()} threads of {source}"
 
 
-def surroundings(device: torch.device) -> object:
+def launch_context(device: torch.device) -> object:
     return torch.get_num_threads(), is_forked()
 
 

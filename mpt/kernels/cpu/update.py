@@ -16,8 +16,8 @@ from mpt.kernels.specs import Dtype, PassSpec, UpdateSpec
 from mpt.kernels.tables import BLOCK, CHUNK, Coef, Row, Span, Status, Tables
 from mpt.kernels.tile import constants, update_tile
 
-update_chunk = FLAGS_NONFINITE = READS = BYPASSES = MOMENTS = ROW_COLUMNS = COEF_COLUMNS = PER_VARIANT
-STATE_DTYPE = IN_PAIRS = WRITTEN = PER_VARIANT
+update_chunk = FLAGS_NONFINITE = READS = BYPASSES = SLOTS = ROW_COLUMNS = COEF_COLUMNS = PER_VARIANT
+IN_BLOCKS = IN_PAIRS = WRITTEN = PER_VARIANT
 
 _LANES = 32  # one cache line of each 16-bit stream
 _BLOCKS = 4  # of 8-bit moments in a tile: their headers are worked out together, and their latencies overlap
@@ -29,11 +29,11 @@ def update_range(at: Vector, coefs_at: Vector, factors: Vector, status: Vector, 
     row, coefs = vectors.read_tuple(at, I64, ROW_COLUMNS), vectors.read_tuple(coefs_at, F32, COEF_COLUMNS)
     chunk = start >> (CHUNK.bit_length() - 1)
     keys = chunk_keys(row[Row.NOISE].cast("trunc", I32), as_bits(coefs[Coef.STEP]), chunk.cast("trunc", I32))
-    ahead = _AHEAD if MOMENTS else 4 * _AHEAD  # with fewer streams, each must prefetch further ahead
+    ahead = _AHEAD if SLOTS else 4 * _AHEAD  # with fewer streams, each must prefetch further ahead
 
     def sweep(start: Vector, stop: Vector, bypasses: bool) -> None:
         # The compiler drops an unused load but not its prefetch, so prefetch only what the rule reads.
-        if STATE_DTYPE == Dtype.INT8:
+        if IN_BLOCKS:
             tiles = vectors.block_tiles(start, stop, _BLOCKS * BLOCK, ahead)
         elif IN_PAIRS:
             tiles = vectors.paired_tiles(start, stop, 2 * _LANES, ahead)  # longer tiles hide the divisions

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from mpt.kernels.gpu import tuning
 from mpt.kernels.gpu.decide import decide
-from mpt.kernels.gpu.jit import surroundings
+from mpt.kernels.gpu.jit import launch_context
 from mpt.kernels.gpu.measure import measure, measure_pass
 from mpt.kernels.gpu.passes import Pass, Walk
 from mpt.kernels.gpu.reduce import reduce, reduce_pass
@@ -14,7 +14,7 @@ from mpt.kernels.gpu.update import update, update_pass
 from mpt.kernels.specs import NormSpec, PassSpec, ReduceSpec, UpdateSpec
 from mpt.kernels.tables import Span, Tables
 
-__all__ = ["decide", "measure", "reduce", "sum_segments", "surroundings", "tune", "update", "update_scale"]
+__all__ = ["decide", "launch_context", "measure", "reduce", "sum_segments", "tune", "update", "update_scale"]
 
 
 def tune(tables: Tables, passes: Iterable[tuple[PassSpec, Span]], capturing: bool) -> None:

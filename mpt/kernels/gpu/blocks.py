@@ -155,10 +155,6 @@ def smaller(a: Lanes, b: Lanes) -> Lanes:
     return tl.minimum(a, b)
 
 
-def low_bits(x: Lanes) -> Lanes:
-    return x.to(tl.int32)
-
-
 def to_float(x: Lanes) -> Lanes:
     return x.to(tl.float32)
 

@@ -12,7 +12,7 @@ from mpt.kernels.gpu.jit import Call, Kernel, as_launch
 from mpt.kernels.launches import Launch
 from mpt.kernels.primitives import INF, PER_VARIANT, Lanes, Several
 from mpt.kernels.specs import Rule
-from mpt.kernels.tables import ABSENT, Coef, GroupSetting, Partial, Row, Status, StepSetting, Tables, Verdict
+from mpt.kernels.tables import ABSENT, Coef, Fact, GroupSetting, Partial, Row, Status, StepSetting, Tables, Verdict
 
 prepare_rule = HYPERS = RULE_SUMS = PER_VARIANT
 
@@ -79,10 +79,9 @@ def prepare_block(tables: Several, at: Lanes, sizes: Several, verdict: Several) 
     step = tl.load(counter.to(tl.pointer_type(tl.float32)), counter != 0, other=0.0) + 1.0
     sign, limit = load_setting(group, GroupSetting.SIGN), load_setting(group, GroupSetting.CLIP_VALUE)
     hypers = load_settings(group, GroupSetting.HYPER, GroupSetting.HYPER + HYPERS)
-    numel = tl.load(row + Row.WHOLE_NUMEL, at < row_count, other=1)
+    facts = load_tuple(rows + tl.where(ours, at * width, 0) + Row.FACTS, Fact.COUNT)
     sums = load_tuple(all_sums + tl.where(ours, tl.load(row + Row.SUMS, at < row_count, other=0), 0), RULE_SUMS)
-    common = gradient_coefs(unscale, factor, sign, limit) + (load_setting(group, GroupSetting.EMA_RATE),)  # noqa: RUF005
-    prepared = common + prepare_rule(hypers, step.to(tl.int32), numel, sums)
+    prepared = gradient_coefs(unscale, factor, sign, limit) + prepare_rule(hypers, step.to(tl.int32), facts, sums)
 
     tl.store(coefs + Coef.ACTIVE, tl.where(active, 1.0, 0.0), ours)
     tl.store(coefs + Coef.STEP, step, ours)

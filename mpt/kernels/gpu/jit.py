@@ -44,7 +44,7 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def surroundings(device: torch.device) -> object:
+def launch_context(device: torch.device) -> object:
     """The current stream. For CPU tensors, the driver that stands in for a GPU's."""
     if INTERPRETED:
         return None

@@ -99,7 +99,7 @@ def reduce_pass(spec: ReduceSpec) -> Pass:
     registers = REGISTERS if is_small else MOST_REGISTERS
     kernel = Kernel(_reduce, f"reduce_{spec.name}", registers, **reduction_constants(spec))
     traits = Traits(Limits(registers=registers), Blocks.UNROLLED)
-    streams, sums, headers = tuple(spec.streams.items()), spec.update.rule.sums, tuple(spec.update.headers)
+    streams, sums, headers = tuple(spec.streams.items()), spec.update.rule.sums, spec.update.headers
     return Pass(kernel, _arguments, CANDIDATES, streams, spec.bytes_moved, spec.update.width, traits, sums, headers)
 
 

@@ -17,8 +17,8 @@ from mpt.kernels.tables import CHUNK, Coef, Row, Span, Status, Tables
 from mpt.kernels.tile import constants, update_tile
 from mpt.kernels.traits import Blocks, Limits, Traits
 
-GRAD_DTYPE = WEIGHT_DTYPE = HAS_UNITS = FLAGS_NONFINITE = AVERAGES = HAS_SCRATCH = PER_VARIANT
-MASTER_DTYPE = HAS_MASTER = STATE_DTYPE = MOMENTS = ROW_COLUMNS = COEF_COLUMNS = PER_VARIANT
+GRAD_DTYPE = WEIGHT_DTYPE = HAS_UNITS = FLAGS_NONFINITE = PER_VARIANT
+MASTER_DTYPE = HAS_MASTER = STATE_DTYPES = STATE_STREAMS = ROW_COLUMNS = COEF_COLUMNS = PER_VARIANT
 
 REGISTERS = 80  # leaves room for 24 warps on a multiprocessor
 MOST_REGISTERS = 255  # that a thread can have
@@ -57,16 +57,12 @@ def sweep(work: Several, done: Lanes, end: Lanes, lanes: Const, access: Const, g
 
 
 def state_misalignment(row: Several) -> Lanes:
-    """Zero if the master and the moments all allow wide accesses. Users may supply any of them."""
+    """Zero if the master and the state all allow wide accesses. Users may supply any of them."""
     off = tl.zeros((), tl.int64)
     if HAS_MASTER:
         off |= misalignment(row[Row.MASTER], MASTER_DTYPE)
-    if AVERAGES:
-        off |= misalignment(row[Row.AVERAGE], Dtype.FP32)
-    if HAS_SCRATCH:
-        off |= misalignment(row[Row.SCRATCH], Dtype.BF16)
-    for k in tl.static_range(MOMENTS):
-        off |= misalignment(row[Row.MOMENT + k], STATE_DTYPE)
+    for k in tl.static_range(STATE_STREAMS):
+        off |= misalignment(row[Row.STATE + k], (STATE_DTYPES >> 8 * k) & 255)
     return off
 
 
@@ -105,14 +101,14 @@ def _update(
 
 
 def _registers(spec: UpdateSpec) -> int:
-    """Rounded moments and large rules get more. Fewer warps then fit, but nothing spills."""
-    rule = spec.rule
-    moments = rule.moments + spec.averages  # an average takes at least a moment's room
+    """Rounded slots and large rules get more. Fewer warps then fit, but nothing spills."""
+    slots, coefs = len(spec.rule.slots), spec.rule.coefs
     if spec.headers:
-        return 128 if moments <= 2 and rule.coefs <= 11 else MOST_REGISTERS
-    if moments <= (3 if spec.state == Dtype.FP32 else 2) and rule.coefs <= 11:  # the noise takes room
+        return 128 if slots <= 2 and coefs <= 11 else MOST_REGISTERS
+    if slots <= (3 if spec.state == Dtype.FP32 else 2) and coefs <= 11:  # the noise takes room
         return REGISTERS
-    return 128 if moments <= (3 if spec.averages else 4) and rule.coefs <= 24 else MOST_REGISTERS
+    keeps_old_weight = any(slot.starts_from_weight for slot in spec.rule.slots)
+    return 128 if slots + keeps_old_weight <= 4 and coefs <= 24 else MOST_REGISTERS
 
 
 @functools.cache
@@ -123,14 +119,14 @@ def update_pass(spec: UpdateSpec) -> Pass:
     kernel = Kernel(_update, f"update_{spec.name}", registers, VECTOR=8 if is_long else VECTOR, **constants(spec))
     tensors = attrgetter("rows", "owners", "coefs", "status", "factors")
     candidates: tuple[Setting, ...] = CANDIDATES
-    if spec.units and spec.rule.moments:  # the factors and their addresses leave no room for eight elements
+    if spec.units and spec.rule.slots:  # the factors and their addresses leave no room for eight elements
         candidates = tuple(setting._replace(block=setting.block // 2) for setting in CANDIDATES)
     traits = Traits(Limits(registers=registers, shared_bytes=0), Blocks.UNROLLED)
     streams = tuple(spec.streams.items())
     job = Pass(kernel, tensors, candidates, streams, spec.bytes_moved, spec.width, traits)
     # A rule that keeps its weight seldom stores the master, but that store is in its code too.
     written = (*spec.written, Row.MASTER) if spec.rule.keeps_weight and Row.MASTER in spec.streams else spec.written
-    return job._replace(headers=tuple(spec.headers), read=spec.read, written=written)
+    return job._replace(headers=spec.headers, read=spec.read, written=written)
 
 
 def update(tables: Tables, spec: UpdateSpec, span: Span) -> Launch:

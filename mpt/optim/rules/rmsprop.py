@@ -3,10 +3,8 @@
 from typing import Any, ClassVar
 
 import torch
-from torch.optim.optimizer import ParamsT
 
 from mpt.engine.settings import GroupSettings
-from mpt.optim.declaration import arguments
 from mpt.optim.groups import Group, GroupSpec
 from mpt.optim.hyperparameters import EPSILON, FLAG, LEARNING_RATE, MOMENTUM, WEIGHT_DECAY, Range, with_l2
 from mpt.optim.optimizer import Optimizer
@@ -43,6 +41,7 @@ class RMSprop(Optimizer):
             direction = state.momentum_buffer = hp.momentum * state.momentum_buffer + direction
         return w - hp.lr * direction
 
+    _positional = (*hyperparameters, "capturable", "foreach", "maximize", "differentiable")
     _ranges: ClassVar = {
         "lr": LEARNING_RATE,
         "alpha": Range("alpha"),
@@ -51,42 +50,15 @@ class RMSprop(Optimizer):
         "momentum": MOMENTUM,
         "centered": FLAG,
     }
-    _kept_flags: ClassVar = {"foreach", "capturable", "differentiable"}
+    _kept_flags = ("foreach", "capturable", "differentiable")
     _required_options = ("lr", "alpha", "eps")
     _checkpoint_defaults: ClassVar = {"momentum": 0, "centered": False, "maximize": False}
 
     def _read_group(self, group: Group, check: bool = True) -> tuple[GroupSpec, GroupSettings]:
         spec, settings = super()._read_group(group, check)
-        if "grad_avg" in spec.moments and spec.state_dtype != torch.float32:
+        if spec.state_dtype != torch.float32 and "grad_avg" in spec.format.names:
             raise ValueError(
                 "centered=True takes the difference of two moments that can be nearly equal, and in fewer bits it "
                 "would turn negative; use state_dtype=torch.float32"
             )
         return spec, settings
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-2,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        momentum: float = 0,
-        centered: bool = False,
-        capturable: bool = False,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        differentiable: bool = False,
-        *,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = True,
-        master: str = "auto",
-        state_dtype: torch.dtype = torch.float32,
-        clip_value: float | None = None,
-        adaptive_clip: float | None = None,
-        adaptive_clip_eps: float = 1e-3,
-        shard_group: "torch.distributed.ProcessGroup | None" = None,
-        skip_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-    ) -> None:
-        super().__init__(**arguments(locals()))

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT
 
-from mpt.optim.declaration import arguments
 from mpt.optim.hyperparameters import LEARNING_RATE, LIVE_FLAG, MOMENTUM, WEIGHT_DECAY, Range, select, with_l2
 from mpt.optim.optimizer import Optimizer
 
@@ -29,6 +28,7 @@ class SGD(Optimizer):
         state.momentum_buffer = hp.momentum * state.momentum_buffer + select(step == 1, 1.0, 1 - hp.dampening) * g
         return w - hp.lr * select(hp.nesterov == 0, state.momentum_buffer, g + hp.momentum * state.momentum_buffer)
 
+    _positional = tuple(hyperparameters)
     _ranges: ClassVar = {
         "lr": LEARNING_RATE,
         "momentum": MOMENTUM,
@@ -36,37 +36,14 @@ class SGD(Optimizer):
         "weight_decay": WEIGHT_DECAY,
         "nesterov": LIVE_FLAG,
     }
-    _kept_flags: ClassVar = {"foreach", "differentiable", "fused"}
+    _kept_flags = ("foreach", "differentiable", "fused")
     _required_options = ("lr", "momentum", "dampening")
     _checkpoint_defaults: ClassVar = {"nesterov": False, "maximize": False}
-    _uncounted = ("momentum_buffer",)
+    _lazy_buffers = ("momentum_buffer",)
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float | torch.Tensor = 0,
-        nesterov: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = True,
-        master: str = "auto",
-        state_dtype: torch.dtype = torch.float32,
-        clip_value: float | None = None,
-        adaptive_clip: float | None = None,
-        adaptive_clip_eps: float = 1e-3,
-        shard_group: "torch.distributed.ProcessGroup | None" = None,
-        skip_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-    ) -> None:
-        super().__init__(**arguments(locals()))
+    def __init__(self, params: ParamsT, *values: Any, **options: Any) -> None:
+        super().__init__(params, *values, **options)
+        momentum, dampening, nesterov = (self.defaults[key] for key in ("momentum", "dampening", "nesterov"))
         # Only here, as in torch: a schedule may take the momentum through zero later.
         if nesterov and (_is_zero(momentum) or not _is_zero(dampening)):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening; set both, or drop it")

@@ -3,9 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
-from torch.optim.optimizer import ParamsT
 
-from mpt.optim.declaration import arguments
 from mpt.optim.hyperparameters import BETAS, EPSILON, LEARNING_RATE, LIVE_FLAG, WEIGHT_DECAY, with_l2
 from mpt.optim.optimizer import Optimizer
 
@@ -39,6 +37,7 @@ class Lamb(Optimizer):
         adapts = (w.norm() > 0) & (u.norm() > 0) & (hp.weight_decay + hp.always_adapt > 0)
         return w - hp.lr * torch.where(adapts, w.norm() / u.norm(), 1.0) * u
 
+    _positional = ("lr", "betas", "eps", "weight_decay")
     _ranges: ClassVar = {
         "lr": LEARNING_RATE,
         "betas": BETAS,
@@ -47,26 +46,3 @@ class Lamb(Optimizer):
         "always_adapt": LIVE_FLAG,
     }
     _required_options = ("lr", "betas", "eps", "always_adapt")
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
-        betas: tuple[float | torch.Tensor, float | torch.Tensor] = (0.9, 0.999),
-        eps: float = 1e-6,
-        weight_decay: float = 0.01,
-        *,
-        always_adapt: bool = False,
-        maximize: bool = False,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = True,
-        master: str = "auto",
-        state_dtype: torch.dtype = torch.float32,
-        clip_value: float | None = None,
-        adaptive_clip: float | None = None,
-        adaptive_clip_eps: float = 1e-3,
-        shard_group: "torch.distributed.ProcessGroup | None" = None,
-        skip_grad_norm: float | None = None,
-        ema_decay: float | None = None,
-    ) -> None:
-        super().__init__(**arguments(locals()))

@@ -4,6 +4,8 @@ Asking every state tensor for its address would double the host time of a step. 
 whatever could change it, and addresses are compared only after such a report; see `watch`.
 """
 
+import ctypes
+import math
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
@@ -14,7 +16,9 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from mpt.engine import buffers
+from mpt.engine.distributed import shards
 from mpt.engine.layouts import Layout
+from mpt.kernels import forks
 
 DictType = TypeVar("DictType", bound=type)
 
@@ -75,16 +79,27 @@ class State(defaultdict[torch.Tensor, Any]):
         return defaultdict, (dict,), None, None, iter(self.items())
 
 
+States = dict[torch.Tensor, Any]  # a `State`, or whatever a user has put in its place
+
+
+class SharedVersion:
+    """The version counter of tensors that were allocated together."""
+
+    def __init__(self, holder: torch.Tensor) -> None:
+        self.holder = holder  # empty
+        self.unedited = -math.inf  # its value if they started afresh, and nothing but steps has written them since
+
+
 class Origin(NamedTuple):
-    anchor: torch.Tensor  # empty. Tensors that were allocated together share its version counter.
+    version: SharedVersion
     memory: "weakref.ref[torch.UntypedStorage]"  # dies when the tensor's storage gives that memory up
 
 
 class StateTensor(torch.Tensor):
     """A plain tensor with memory of its own, of which no change goes unnoticed.
 
-    An in-place operation shows in its anchor's version, and `tensor.data = ...` is counted here. Its storage borrows
-    the memory from another, so torch refuses to resize it, and the lender dies if it moves to shared memory.
+    An in-place operation shows in its shared version, and `tensor.data = ...` is counted here. Its storage is a slice
+    of a base storage, so torch refuses to resize it, and the base dies if it moves to shared memory.
     Whatever is made from it, by an operation, a copy or pickling, is a `torch.Tensor`.
     """
 
@@ -105,7 +120,7 @@ class StateTensor(torch.Tensor):
         return repr(self.detach())
 
     def record_stream(self, stream: Any) -> None:  # type: ignore[override]
-        """CUDA's allocator knows the lender, and would ignore the borrower."""
+        """Records the stream on the base allocation: CUDA's allocator does not track this slice of it."""
         origin = origin_of(self)
         owner = self.new_empty(0).set_(origin.memory()) if origin else self  # type: ignore[arg-type]
         torch.Tensor.record_stream(owner, stream)
@@ -115,22 +130,42 @@ class StateTensor(torch.Tensor):
 ForkingPickler.register(StateTensor, lambda tensor: reduce_tensor(tensor.detach()))
 
 
-def origin_of(tensor: torch.Tensor) -> Origin | None:
+def origin_of(tensor: Any) -> Origin | None:
     """None unless it is one of `allocate`'s, and still lies in the memory that it was given."""
     origin = getattr(tensor, "_origin", None) if type(tensor) is StateTensor else None
     memory = origin and origin.memory()
     return origin if memory is not None and memory.data_ptr() == tensor.data_ptr() else None
 
 
+def mark_unedited(tensor: torch.Tensor) -> None:
+    """It, and all that were allocated with it."""
+    if origin := origin_of(tensor):
+        origin.version.unedited = tensor._version
+
+
+def is_unedited(value: Any) -> bool:
+    """An edit of a DTensor may show only in the wrapper's version."""
+    origin = origin_of(shard := shards.local(value))
+    return bool(origin and shard._version == origin.version.unedited and (value is shard or not value._version))
+
+
 def allocate(layouts: Sequence[Layout], dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
     """Uninitialised."""
-    lenders = [torch.empty_strided(*layout, dtype=dtype, device=device) for layout in layouts]
-    buffers.ask_for_huge_pages(lenders)
-    anchor, allocated = torch.empty(0, dtype=dtype, device=device), []
-    for lender, layout in zip(lenders, layouts, strict=True):
-        memory = lender.untyped_storage()
-        tensor = torch.Tensor._make_subclass(StateTensor, anchor)
-        tensor.data = lender.set_(memory[0 : memory.nbytes()], 0, *layout) if lender.numel() else lender
-        tensor._origin = Origin(anchor, weakref.ref(memory))
+    base_tensors = [torch.empty_strided(*layout, dtype=dtype, device=device) for layout in layouts]
+    buffers.ask_for_huge_pages(base_tensors)
+    version, allocated = SharedVersion(torch.empty(0, dtype=dtype, device=device)), []
+    for base, layout in zip(base_tensors, layouts, strict=True):
+        memory = base.untyped_storage()
+        tensor = torch.Tensor._make_subclass(StateTensor, version.holder)
+        tensor.data = base.set_(memory[0 : memory.nbytes()], 0, *layout) if base.numel() else base
+        tensor._origin = Origin(version, weakref.ref(memory))
         allocated.append(tensor)
     return allocated  # type: ignore[return-value]
+
+
+def zero_(tensor: torch.Tensor) -> None:
+    """One of `allocate`'s."""
+    if tensor.is_cpu and forks.is_forked():  # where torch's threads would hang
+        ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
+    else:
+        tensor.zero_()

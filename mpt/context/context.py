@@ -10,19 +10,20 @@ from typing import Any
 
 import torch
 
-from mpt.config import MixedPrecisionConfig, new_scaler
-from mpt.context_weights import FlatWeights, Named, NamedWeights, not_none
+from mpt.context import named
+from mpt.context.config import MixedPrecisionConfig, new_scaler
+from mpt.context.flat import FlatBuffer, check_sources, unknown_name
+from mpt.context.named import NamedOptimizer
+from mpt.context.weights import FlatWeights, Named, NamedWeights, not_none
 from mpt.engine import admission, operations
 from mpt.engine.admission import Operand
 from mpt.engine.arguments import TensorArgs, Tensors, limit
-from mpt.flat import FlatBuffer, check_sources, unknown_name
 from mpt.kernels import backends
 from mpt.kernels.launches import ASSIGNMENT, Launch, Queue
-from mpt.optim import named
-from mpt.optim.checkpoint import FORMAT_KEY, check_format
-from mpt.optim.named import NamedOptimizer
 from mpt.optim.optimizer import Optimizer
-from mpt.optim.sgd import SGD
+from mpt.optim.rules.sgd import SGD
+from mpt.optim.state.checkpoint import FORMAT_KEY, check_format
+from mpt.optim.stepper import StepInputs
 from mpt.scaler import LossScaler
 
 _FORMAT, _FORMAT_WITH_OPTIMIZER = 1, 2
@@ -195,21 +196,21 @@ class MixedPrecisionContext:
         scale = self._scaler._on(held.device).value if self._scaler.is_enabled() else None
         in_sync = list(filter(held.masters.is_as_cast, present))  # a skipped step would not cast the others
         assert self._optimizer
-        self._optimizer.step(present, rates, {"scale": scale, "recording": self._scaler._recording}, max_norm)
+        self._optimizer.step(present, rates, StepInputs(scale, record=self._scaler._recording), max_norm)
         held.masters.note_cast(in_sync)
         return ~self._optimizer.fused.step_skipped
 
     def _warn_if_same_backward(self, names: Set[str]) -> None:
         """Each step may move the scale, and the next would then unscale the same backward pass by another."""
         scaler, others = self._scaler, self._last_names and names and self._last_names.isdisjoint(names)
-        if others and not scaler._was_read and scaler.is_enabled() and scaler._schedule.dynamic:
+        if not scaler._take_was_read() and others and scaler.is_enabled() and scaler._schedule.dynamic:
             warnings.warn(
                 "the context got gradients for other names with no new scaled loss in between. Each call counts as an "
                 "iteration and may change the loss scale, so these gradients may be unscaled wrongly; make one call "
                 "with all gradients, and give learning_rate as a mapping of names to rates",
                 stacklevel=5,
             )
-        scaler._was_read, self._last_names = False, set(names)
+        self._last_names = set(names)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the masters and of the scaler's and optimizer's state, which `torch.load` can read by default."""

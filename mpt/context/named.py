@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from mpt.optim import declaration
 from mpt.optim.optimizer import Optimizer
+from mpt.optim.stepper import StepInputs
 
 _DECIDED_ELSEWHERE = {
     "lr": "pass learning_rate to step()",
@@ -14,7 +16,7 @@ _DECIDED_ELSEWHERE = {
 }
 
 
-def check(optimizer: Any, options: Mapping[str, Any]) -> None:
+def check(optimizer: object, options: Mapping[str, Any]) -> None:
     """All that can be checked before the names are known."""
     if not (isinstance(optimizer, type) and issubclass(optimizer, Optimizer)) or optimizer._own_options:
         raise TypeError(
@@ -30,7 +32,7 @@ def check(optimizer: Any, options: Mapping[str, Any]) -> None:
 
 
 class NamedOptimizer:
-    """Each name is a group. Its parameter is an alias of the master, whose `.grad` is set only during a step."""
+    """Each name is a group. Its parameter is an alias of the master."""
 
     def __init__(
         self,
@@ -45,18 +47,18 @@ class NamedOptimizer:
                 raise KeyError(
                     f"{key} has a value for {min(unknown)!r}, but no tensor has that name; use {list(masters)}"
                 )
-            if key not in (*optimizer.hyperparameters, *optimizer._group_options):
+            if key not in (*optimizer.hyperparameters, *declaration.GROUP_OPTIONS):
                 raise TypeError(f"{key} cannot differ by name; pass one value, or check its spelling")
         with torch.inference_mode(False):
             self._params = {name: master.detach() for name, master in masters.items()}
         for param in self._params.values():
-            param.grad_dtype = None  # any
+            param.grad_dtype = None  # so that, until it has a gradient, it is taken to get one like its working weight
         groups = [
             {"params": [(name, param)], **{key: values[name] for key, values in by_name.items() if name in values}}
             for name, param in self._params.items()
         ]
         self.fused = optimizer(groups, **{key: value for key, value in options.items() if key not in by_name})
-        self._working = {id(self._params[name]): weight for name, weight in working.items()}
+        self._working = list(working.values())
         self._max_grad_norm = self.fused.max_grad_norm
         self._moments = sorted((*optimizer.moments, *optimizer.squares))  # by which its checkpoints are known
 
@@ -64,30 +66,23 @@ class NamedOptimizer:
         self,
         grads: Mapping[str, torch.Tensor],
         rates: Mapping[str, Any],
-        checked: Mapping[str, Any] | None = None,
+        scaling: StepInputs | None = None,
         max_grad_norm: float | None = None,
     ) -> None:
-        """`checked` is what `LossScaler` would tell the step. With it the step also skips on an overflow, and
-        writes the working weights."""
+        """With `scaling` the step also skips on an overflow, and writes the working weights."""
         fused = self.fused
-        fused._mirrors, fused.skip_nonfinite = (None, False) if checked is None else (self._working, True)
-        fused.max_grad_norm = max_grad_norm or self._max_grad_norm
-        try:
-            fused._scaling.clear()
-            fused._scaling.update(checked or {})
-            for (name, param), group in zip(self._params.items(), fused.param_groups, strict=True):
-                param.grad, group["lr"] = grads.get(name), rates.get(name, 0.0)
-            fused.step()
-        finally:
-            for param in self._params.values():
-                param.grad = None
+        fused.skip_nonfinite, fused.max_grad_norm = scaling is not None, max_grad_norm or self._max_grad_norm
+        for name, group in zip(self._params, fused.param_groups, strict=True):
+            group["lr"] = rates.get(name, 0.0)
+        inputs = scaling._replace(working=self._working) if scaling else StepInputs()
+        fused._stepper.given(inputs._replace(grads=list(map(grads.get, self._params))), fused.step)
 
     def state_dict(self) -> dict[str, Any]:
         """Refers to the live tensors: `multiprocessing` cannot send a copy that dies when the pickling ends."""
         names, state = list(self._params), self.fused.state_dict()["state"]
         return {
             "moments": list(self._moments),
-            "state": {names[k]: dict(own) for k, own in state.items()},
+            "state": {names[k]: dict(entry) for k, entry in state.items()},
         }
 
     def load(self, saved: Any) -> None:

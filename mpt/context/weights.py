@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mpt.context.flat import FlatBuffer, unknown_name
 from mpt.engine import admission, layouts
 from mpt.engine.admission import Operand
 from mpt.engine.arguments import TensorArgs
-from mpt.flat import FlatBuffer, unknown_name
 
 Named = Mapping[str, torch.Tensor | None]
 

@@ -1,0 +1,1 @@
+"""`MixedPrecisionContext`, with its config and its flat buffers."""

@@ -1,0 +1,139 @@
+"""Runs rules' matrix passes on batches of like parameters, which take turns in a scratch buffer of bounded size."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from mpt.engine.distributed import shards
+from mpt.engine.layouts import Layout
+from mpt.kernels.specs import MatrixFunction, MatrixPass, Rule
+
+# Of a batch, on each rank, unless one matrix has more. A function's workspace is a few times this.
+BATCH_ELEMENTS = 2**24
+_ALIGNMENT = 32  # elements: each parameter's scratch starts on a cache line
+
+Scratch = dict[torch.device, torch.Tensor]
+
+
+class Matrices(NamedTuple):
+    """A parameter whose rule has matrix passes."""
+
+    param: torch.Tensor
+    layout: Layout  # of its shard
+    rule: Rule
+
+    @property
+    def device(self) -> torch.device:
+        return shards.local(self.param).device
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether it is a DTensor, other than one that is cut only between its matrices, as experts are."""
+        if not (spec := shards.shard_spec(self.param)):
+            return False
+        dims = max(each.function.matrix_dims(self.param.shape) for each in self.rule.matrix_passes)
+        return not spec.cutting() or bool(spec.cutting(self.param.ndim - dims))
+
+    @property
+    def ranks(self) -> int:
+        """Among which a batch of such parameters is dealt out."""
+        return self.param.device_mesh.size() if self.is_gathered else 1  # type: ignore[attr-defined]
+
+    @property
+    def pitch(self) -> int:
+        return -(-self.layout[0].numel() // _ALIGNMENT) * _ALIGNMENT
+
+
+class _Batch(NamedTuple):
+    like: Matrices
+    rows: list[int]
+
+    @property
+    def size(self) -> int:
+        """Padded, so that every rank gets as many."""
+        return len(self.rows) + -len(self.rows) % self.like.ranks
+
+
+def _form_batches(rows: Sequence[Matrices | None]) -> list[_Batch]:
+    """The largest first. All ranks of a mesh form the same ones."""
+    alike: dict[tuple[Any, ...], _Batch] = {}
+    for row, each in enumerate(rows):
+        if each:
+            param: Any = each.param
+            place = (param.device_mesh, param.placements, param.stride()) if each.is_gathered else each.layout
+            alike.setdefault((each.rule, param.shape, each.device, place), _Batch(each, [])).rows.append(row)
+    batches = []
+    for like, members in alike.values():
+        size = like.ranks * max(1, BATCH_ELEMENTS // max(1, like.param.numel()))
+        batches += [_Batch(like, members[at : at + size]) for at in range(0, len(members), size)]
+    return sorted(batches, key=lambda batch: -batch.size * batch.like.param.numel() // batch.like.ranks)
+
+
+def _pieces(stack: torch.Tensor, matrix_dims: int) -> Iterator[torch.Tensor]:
+    """Views of whole matrices. One parameter may hold more of them than a batch should."""
+    if stack.numel() <= BATCH_ELEMENTS or stack.ndim == matrix_dims:
+        yield stack
+    elif count := BATCH_ELEMENTS // stack[0].numel():
+        yield from stack.split(count)
+    else:
+        for part in stack:
+            yield from _pieces(part, matrix_dims)
+
+
+class Batches:
+    """Of a plan's rows. `scratch` grows as needed, and plans that never run at once may share it."""
+
+    def __init__(self, rows: Sequence[Matrices | None], scratch: Scratch) -> None:
+        self._batches = _form_batches(rows)
+        self.rules = [batch.like.rule for batch in self._batches]
+        self.numbers: list[int | None] = [None] * len(rows)  # each row's batch
+        self.columns: dict[int, list[torch.Tensor | None]] = {}  # by address column, each row's scratch
+        self._stacks: dict[tuple[int, int], torch.Tensor] = {}  # by batch and column
+        self._workspaces: dict[tuple[type, torch.device], Any] = {}
+        needs = [(b.size * b.like.pitch * len(b.like.rule.matrix_passes), b.like.device) for b in self._batches]
+        for size, device in sorted(needs, key=lambda need: -need[0]):
+            if device not in scratch or len(scratch[device]) < size:
+                scratch[device] = torch.zeros(size, dtype=torch.bfloat16, device=device)
+        for number, batch in enumerate(self._batches):
+            (shape, strides), pitch = batch.like.layout, batch.like.pitch
+            for k, each in enumerate(batch.like.rule.matrix_passes):
+                place = (batch.size, *shape), (pitch, *strides), k * batch.size * pitch
+                stack = self._stacks[number, each.scratch] = scratch[batch.like.device].as_strided(*place)
+                column = self.columns.setdefault(each.scratch, [None] * len(rows))
+                for row, tensor in zip(batch.rows, stack, strict=False):
+                    self.numbers[row], column[row] = number, tensor
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def claim_workspace(self) -> None:
+        needs: dict[tuple[type, torch.device], tuple[int, MatrixFunction]] = {}
+        for batch in self._batches:
+            shape, key = batch.like.param.shape, batch.like.device
+            for function in (each.function for each in batch.like.rule.matrix_passes):
+                limit = max(BATCH_ELEMENTS, torch.Size(function.matrix_shape(shape)).numel())
+                elements = min(limit, batch.size // batch.like.ranks * shape.numel())
+                if elements >= needs.get((type(function), key), (0,))[0]:
+                    needs[type(function), key] = elements, function
+        self.free_workspace()  # that of a step which failed
+        self._workspaces = {key: function.workspace(elements, key[1]) for key, (elements, function) in needs.items()}
+
+    def free_workspace(self) -> None:
+        self._workspaces = {}
+
+    def apply(self, number: int, matrix_pass: MatrixPass) -> None:
+        """Replaces what a batch has in that pass's scratch by the function of it."""
+        like, function = self._batches[number].like, matrix_pass.function
+        shape, workspace = like.param.shape, self._workspaces[type(function), like.device]
+
+        def apply_(stack: torch.Tensor) -> torch.Tensor:
+            for piece in _pieces(stack, function.matrix_dims(shape)) if stack.numel() else ():
+                function.apply_(piece, function.matrix_shape(shape), workspace)
+            return stack
+
+        stack = self._stacks[number, matrix_pass.scratch]
+        if like.is_gathered:
+            stack.copy_(shards.map_wholes(apply_, stack, like.param))
+        else:
+            apply_(stack)

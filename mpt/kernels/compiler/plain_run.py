@@ -1,0 +1,129 @@
+"""Checks a traced rule against a run of the same function on small real tensors.
+
+Python can tell a tracer from a tensor in ways that no tracer sees, such as `isinstance`. A rule that then takes
+another branch would compile to a kernel that silently computes something else.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from mpt.kernels.compiler.graph import Node, Op, in_order
+from mpt.kernels.compiler.tracing import Trace, located, with_numbers
+
+_SHAPE = (6, 8)
+_STEPS = (1, 7)
+# Literals in a rule may make fp32 values, as in `torch.where(mask, 1.0, 0.1)`. All else here is float64.
+_TOLERANCE = 1e-5
+_TIES = 0.1  # the share of elements that may differ all the same, where a last bit decides a comparison
+
+
+def _tensor(value: Any) -> Any:
+    if not isinstance(value, int | float):
+        return value
+    return torch.tensor(float(value), dtype=torch.bool if isinstance(value, bool) else torch.float64, device="cpu")
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A torch function, on numbers too. If it is given nothing but numbers, it returns one."""
+    result = function(*map(_tensor, args), **{key: _tensor(value) for key, value in kwargs.items()})
+    if any(map(torch.is_tensor, (*args, *kwargs.values()))):
+        return result
+    return (_Bool if result.dtype == torch.bool else _Float)(result.item())
+
+
+def _arithmetic(function: Callable[..., Any], *operands: Any) -> Any:
+    """Among numbers, a bool counts as 0 or 1."""
+    return _call(function, *(operands if any(map(torch.is_tensor, operands)) else map(float, operands)))
+
+
+class _Number:
+    """A Python number that also takes a tensor's methods and functions, as a tracer of one does."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(_call, getattr(torch.Tensor, name), self)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return _call(function, *args, **(kwargs or {}))
+
+
+def _define_operators() -> None:
+    for name in ("add", "sub", "mul", "truediv", "pow", "neg", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
+        function = getattr(operator, name)
+        setattr(_Number, f"__{name}__", lambda *both, function=function: _arithmetic(function, *both))
+        setattr(_Number, f"__r{name}__", lambda a, b, function=function: _arithmetic(function, b, a))
+    for name, function in {"and": operator.and_, "or": operator.or_, "invert": operator.invert}.items():
+        for side in ("", "r"):
+            setattr(_Number, f"__{side}{name}__", lambda *both, function=function: _call(function, *both))
+
+
+_define_operators()
+_Float, _Int = type("float", (_Number, float), {}), type("int", (_Number, int), {})
+_Bool = type("bool", (_Number, int), {"__class__": bool})  # which cannot be subclassed
+
+_IN_TORCH: dict[Op, Callable[..., torch.Tensor]] = {
+    **{op: getattr(torch, op.name.lower()) for op in Op if hasattr(torch, op.name.lower())},
+    Op.AND: operator.and_,
+    Op.OR: operator.or_,
+    Op.NOT: operator.invert,
+    Op.SUM_OF_SQUARES: lambda x: x.square().sum(),
+}
+
+
+def _evaluate(results: Sequence[Node], inputs: Mapping[Op, Any]) -> list[torch.Tensor]:
+    """`inputs` has a value for each kind of input; for slots and hyperparameters, one for each `detail`."""
+    values: dict[Node, torch.Tensor] = {}
+    for node in in_order(results):
+        operands = [values[operand] for operand in node.operands]
+        if node.op in inputs:
+            value = inputs[node.op] if node.detail is None else inputs[node.op][node.detail]
+        elif node.op == Op.MATRIX:
+            value = node.detail(*operands)
+        elif node.op == Op.GAIN:
+            value = node.detail.gain(torch.Size(_SHAPE))
+        elif node.op == Op.TO_THE_STEP:
+            value = operands[0] ** inputs[Op.STEP]
+        else:
+            value = node.detail if node.op == Op.CONSTANT else _IN_TORCH[node.op](*operands)
+        values[node] = _tensor(value)
+    return [values[node] for node in results]
+
+
+def _agrees(rule: Callable[..., Any], traced: Trace, hypers: Mapping[str, Any], step: int) -> bool:
+    generator = torch.Generator().manual_seed(step)
+    draw = partial(torch.rand, _SHAPE, generator=generator, dtype=torch.float64, device="cpu")
+    w, g, old = 4 * draw() - 2, 4 * draw() - 2, {slot.name: draw() for slot in traced.declared}
+    numbers = [
+        0.3 + 0.5 * (0.618 * (k + 1) % 1) for k in range(traced.hypers)
+    ]  # distinct, and all large enough to show
+    inputs = {Op.WEIGHT: w, Op.GRAD: g, Op.SLOT: old, Op.HYPER: numbers, Op.STEP: step, Op.NUMEL: w.numel()}
+    expected = _evaluate([traced.weight, *traced.state.values()], {**inputs, Op.IS_SEEDED: 0})
+
+    state, index = SimpleNamespace(**{name: value.clone() for name, value in old.items()}), itertools.count()
+    hp = SimpleNamespace(**with_numbers(hypers, lambda: _Float(numbers[next(index)])))
+    found = [rule(w.clone(), g.clone(), state, hp, _Int(step)), *(getattr(state, name) for name in old)]
+    new = old | dict(zip(traced.state, expected[1:], strict=True))
+    close = partial(torch.isclose, rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)
+    pairs = zip(found, (expected[0], *new.values()), strict=True)
+    return all(close(_tensor(a).double(), b.double()).double().mean() >= 1 - _TIES for a, b in pairs)
+
+
+def check(rule: Callable[..., Any], traced: Trace, hypers: Mapping[str, Any]) -> None:
+    try:
+        with torch.no_grad():
+            agrees = all(_agrees(rule, traced, hypers, step) for step in _STEPS)
+    except (RuntimeError, TypeError):
+        return  # Tracers take more than torch does, such as `torch.maximum(g, 0.0)`. There is nothing to compare with.
+    if not agrees:
+        raise located(
+            rule,
+            None,
+            "it computes something else on real tensors than when it is traced, as when it asks for a value's type; "
+            "in place of isinstance or type() on a tensor, write torch.is_tensor(x)",
+        )

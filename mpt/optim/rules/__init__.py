@@ -1,0 +1,1 @@
+"""The built-in optimizers, each a rule in plain torch."""

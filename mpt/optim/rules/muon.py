@@ -1,0 +1,85 @@
+"""Muon (Jordan et al., 2024), with AdamW for what is not a matrix."""
+
+from typing import Any, ClassVar
+
+from mpt.engine.newton_schulz import NewtonSchulz
+from mpt.engine.settings import GroupSettings
+from mpt.kernels.compiler.tracing import with_gain
+from mpt.optim.groups import Group, GroupSpec, param_refs
+from mpt.optim.hyperparameters import LEARNING_RATE, LIVE_FLAG, WEIGHT_DECAY, Range, select
+from mpt.optim.optimizer import Optimizer
+from mpt.optim.rules.adam import AdamW
+
+
+def _cycles_beta(group: Group) -> bool:
+    """`OneCycleLR` and `CyclicLR` look at an optimizer's defaults, so they write `momentum` into all its groups."""
+    return "max_momentum" in group and not group.get("use_muon", True)
+
+
+def _with_cycled_beta(group: Group) -> Group:
+    return {**group, "betas": (group["momentum"], group["betas"][1])} if _cycles_beta(group) else group
+
+
+class Muon(Optimizer):
+    """`torch.optim.Muon` with fp32 masters, clipping and skipping; see docs/muon.md.
+
+    b = lerp(b, g, 1 - momentum);  w = w * (1 - lr * weight_decay) - lr' * NewtonSchulz(lerp(g, b, momentum) or b)
+
+    A group with `use_muon=False` is AdamW. A parameter of more than two dimensions needs `matrices` in its group.
+    """
+
+    hyperparameters: ClassVar = {"lr": 1e-3, "weight_decay": 0.1, "momentum": 0.95, "nesterov": True}
+    moments = ("momentum_buffer",)
+
+    @staticmethod
+    def rule(w: Any, g: Any, state: Any, hp: Any, step: Any) -> Any:
+        buffer = state.momentum_buffer = state.momentum_buffer.lerp(g, 1 - hp.momentum)
+        update = select(hp.nesterov == 0, buffer, g.lerp(buffer, hp.momentum))
+        iteration = getattr(hp, "newton_schulz", None) or NewtonSchulz.of(vars(hp))
+        return w * (1 - hp.lr * hp.weight_decay) - hp.lr * with_gain(iteration, update)
+
+    _positional = ("lr", "weight_decay", "momentum", "nesterov", "ns_coefficients", "eps", "ns_steps", "adjust_lr_fn")
+    _ranges: ClassVar = {
+        "lr": LEARNING_RATE,
+        "weight_decay": WEIGHT_DECAY,
+        "momentum": Range("momentum"),
+        "nesterov": LIVE_FLAG,
+    }
+    _own_options: ClassVar = {**NewtonSchulz._field_defaults, "use_muon": True}
+    _required_options = ("lr", "momentum", "ns_steps")
+    _lazy_buffers = ("momentum_buffer",)
+
+    def _read_group(self, group: Group, check: bool = True) -> tuple[GroupSpec, GroupSettings]:
+        group = {**self.defaults, **group}
+        if group["use_muon"]:
+            return self._read_as(type(self), group, check, newton_schulz=NewtonSchulz.of(group))
+        return self._read_as(AdamW, _with_cycled_beta(group), check)
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict) and not param_group.get("use_muon", True):
+            for key in ("betas", "eps"):
+                param_group.setdefault(key, AdamW.hyperparameters[key])
+        super().add_param_group(param_group)
+        try:
+            for ref in param_refs(self.param_groups[-1:]) if param_group["use_muon"] else ():
+                name = ref.name if "param_names" in param_group else f"{ref.name} of the group"
+                NewtonSchulz.of(param_group).matrix_shape(ref.param.shape, name)
+        except ValueError:
+            self.param_groups.pop()
+            raise
+
+    # Earlier releases ignored the cycled momentum. So what is stored has the beta that was in use, under its own key.
+
+    def state_dict(self) -> dict[str, Any]:
+        packed = super().state_dict()
+        return {**packed, "param_groups": list(map(_with_cycled_beta, packed["param_groups"]))}
+
+    def __getstate__(self) -> dict[str, Any]:
+        for group in filter(_cycles_beta, self.param_groups):
+            group.update(_with_cycled_beta(group))
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for group in filter(_cycles_beta, state["param_groups"]):
+            group["momentum"] = group["betas"][0]
+        super().__setstate__(state)

@@ -1,0 +1,271 @@
+"""State dicts that keep every bit. torch's own loading casts all state to the parameter's dtype."""
+
+import copy
+import numbers
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from mpt.engine.distributed import shards
+from mpt.optim import frameworks
+from mpt.optim.groups import Group, GroupSpec, ParamRef, param_refs
+from mpt.optim.masters import Masters
+from mpt.optim.state import formats, master_bits
+from mpt.optim.state.allocation import is_seeded, reallocate, state_spec
+from mpt.optim.state.formats import Values
+from mpt.optim.state.tensors import ParamState, State, States
+from mpt.optim.swap import Weights
+
+# The version stands in every parameter group, the one place where distributed checkpoints keep extra keys.
+FORMAT_KEY, FORMAT = "mpt_format", 1
+# Saved while other weights were swapped into the model. The parameters' state then holds their training weights.
+_FORMAT_WHILE_SWAPPED, _TRAINING_WEIGHT = 2, "training_weight"
+
+# How state is stored is the choice of the optimizer that loads, not of the one that saved.
+_KEPT_OPTIONS = ("master", "state_dtype", "replicated", FORMAT_KEY, "param_names")
+
+
+def check_format(version: int, newest: int) -> None:
+    if version > newest:
+        raise ValueError(f"the checkpoint has format {version}, and this version reads up to {newest}; upgrade mpt")
+
+
+def _from_weight(group: GroupSpec) -> list[str]:
+    return [slot.name for slot in group.rule.slots if slot.starts_from_weight]
+
+
+def export(packed: dict[str, Any], masters: Masters, defaults: Group, training_weights: Weights | None) -> None:
+    """Completes the state dict that torch has packed."""
+    is_resharded = frameworks.is_distributed_checkpoint_calling()
+    refs = [ref for ref in param_refs(masters.groups) if ref.position in packed["state"]]
+    is_primed = is_resharded and not training_weights and all(_is_only_primed(ref, masters) for ref in refs)
+    for ref in refs:
+        entry, group = packed["state"][ref.position], masters.spec_of(ref.group)
+        values = formats.exported(entry, ref.param, is_resharded, group.lazy_buffers)
+        if ref.param.dtype == torch.float32 and not getattr(entry, "has_pending_master", False):
+            values = {
+                key: value for key, value in values.items() if key not in master_bits.FIELDS
+            }  # from before a cast
+        if (
+            dist.is_available()
+            and dist.is_initialized()
+            and getattr(values.get("remainder"), "dtype", None) == torch.int16
+        ):
+            values["remainder"] = values["remainder"].int()  # neither NCCL nor gloo moves int16
+        # A distributed checkpoint loads into these very tensors, and only into them. So one that has not started
+        # is NaN, which still says so afterwards if the checkpoint lacked it.
+        for name in _from_weight(group) if is_resharded and "step" in values else ():
+            if is_primed or values.get(name) is None:
+                values[name] = torch.full_like(ref.param.detach(), torch.nan, dtype=torch.float32)
+        if training_weights and ref.param in training_weights:
+            values[_TRAINING_WEIGHT] = shards.wrapped_like(training_weights[ref.param], ref.param)
+        packed["state"][ref.position] = entry if _is_same(values, entry) else values
+    for group in packed["param_groups"]:
+        group.update(
+            plain({**defaults, **group}), **{FORMAT_KEY: _FORMAT_WHILE_SWAPPED if training_weights else FORMAT}
+        )
+        group["state_dtype"] = str(group["state_dtype"])  # torch cannot gather a state dict that holds a dtype
+
+
+def _is_same(a: Values, b: Values) -> bool:
+    return a.keys() == b.keys() and all(a[key] is b[key] for key in a)
+
+
+def _is_only_primed(ref: ParamRef, masters: Masters) -> bool:
+    """Whether it has taken no step but that with a learning rate of 0, by which a loader gets state to load into."""
+    group, values = masters.spec_of(ref.group), masters.state[ref.param]
+    started = [shards.local(values[name]) for name in _from_weight(group) if values.get(name) is not None]
+    if not started or not is_seeded(group, values):
+        return not started
+    count = float(values["step"])
+    return count == 0 or (count == 1 and all(torch.equal(each, master_bits.read(ref, values)) for each in started))
+
+
+def pickled(state: States) -> dict[str, Any]:
+    """As plain data, with what `unpickled` takes."""
+    pending = [param for param, entry in state.items() if getattr(entry, "has_pending_master", False)]
+    entries = {p: formats.without_aliases(entry, p) if isinstance(entry, dict) else entry for p, entry in state.items()}
+    return {"state": entries, "_pending_masters": pending}
+
+
+def unpickled(entries: Mapping[torch.Tensor, Values], pending: Collection[torch.Tensor]) -> State:
+    state = State(
+        dict, {param: ParamState(formats.with_aliases(dict(entry), param)) for param, entry in entries.items()}
+    )
+    for param in pending:
+        state[param].has_pending_master = True
+    return state
+
+
+def plain(value: Any) -> Any:
+    """An option without the types of NumPy and of config libraries, which `torch.load` refuses by default."""
+    if type(value) in (bool, int, float, str, type(None)):
+        return value
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, Mapping):
+        return {key: plain(each) for key, each in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+    return value
+
+
+def through_pre_hooks(optimizer: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    checkpoint = checkpoint.copy()
+    for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
+        checkpoint = checkpoint if (edited := hook(optimizer, checkpoint)) is None else edited
+    return checkpoint
+
+
+def saved_keys(groups: list[Group], checkpoint: dict[str, Any]) -> list[Any]:
+    """For each position in the optimizer's groups, its key in the checkpoint's state."""
+    if not isinstance(checkpoint.get("state"), dict) or "param_groups" not in checkpoint:
+        raise ValueError("the checkpoint lacks 'state' or 'param_groups'; pass an optimizer's state_dict()")
+    saved = checkpoint["param_groups"]
+    sizes, saved_sizes = ([len(group.get("params", ())) for group in each] for each in (groups, saved))
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"the checkpoint's parameter groups have sizes {saved_sizes}, but this optimizer's have {sizes}; "
+            "build it with the same groups"
+        )
+    return [_as_number(key) for group in saved for key in group["params"]]
+
+
+def _as_number(value: Any, keeps_floats: bool = False) -> Any:
+    """Undoes a tool that has made a tensor of every number in a checkpoint."""
+    if type(value) in (list, tuple):
+        return type(value)(_as_number(each, keeps_floats) for each in value)
+    is_number = isinstance(value, torch.Tensor) and value.numel() == 1
+    return value.item() if is_number and not (keeps_floats and value.is_floating_point()) else value
+
+
+def merge_groups(
+    groups: list[Group],
+    checkpoint: dict[str, Any],
+    required: tuple[str, ...],
+    foreign: tuple[str, ...],
+    defaults: Group,
+    hyperparameters: Collection[str],
+) -> list[Group]:
+    """The checkpoint's groups, checked against the optimizer's and completed from `defaults`, else from them."""
+    saved_keys(groups, checkpoint)
+    merged = []
+    for mine, theirs in zip(groups, checkpoint["param_groups"], strict=True):
+        check_format(theirs.get(FORMAT_KEY, 0), _FORMAT_WHILE_SWAPPED)
+        if odd := [f"no {key!r}" for key in required if key not in theirs] + [repr(k) for k in foreign if k in theirs]:
+            raise ValueError(
+                f"the checkpoint has {odd[0]}, so it is from another kind of optimizer; "
+                "load it into the kind that saved it"
+            )
+        names, saved_names = list(mine.get("param_names", ())), list(theirs.get("param_names", ()))
+        known = set(saved_names)
+        for name, saved_name in zip(names, saved_names, strict=False):
+            if name != saved_name and name in known and saved_name in names:
+                raise ValueError(
+                    f"the checkpoint has parameter {saved_name!r} where this optimizer has {name!r}; "
+                    "list the parameters in the order in which they were saved"
+                )
+        theirs = copy.deepcopy(theirs)
+        theirs |= {key: _as_number(theirs[key], key in hyperparameters) for key in theirs.keys() & {*mine, "ema_decay"}}
+        kept = {key: mine[key] for key in ("params", *_KEPT_OPTIONS) if key in mine}
+        merged.append({**mine, **defaults, **theirs, **kept})
+    return merged
+
+
+def read_state(
+    groups: list[Group], current: States, checkpoint: dict[str, Any], specs: list[GroupSpec]
+) -> tuple[State, Weights]:
+    """A new `optimizer.state` with a copy of the checkpoint's, and the training weights if it holds those.
+
+    The tensors in use now, handed back, are not copied.
+    """
+    keys, entries = saved_keys(groups, checkpoint), checkpoint["state"]
+    if unknown := entries.keys() - set(keys):
+        raise ValueError(
+            f"the checkpoint has state for {next(iter(unknown))!r}, which none of its groups lists; "
+            "pass an optimizer's state_dict() unchanged"
+        )
+    version = max(int(group.get(FORMAT_KEY, 0)) for group in checkpoint["param_groups"])
+    loaded, training_weights, wanted, olds, copied = State(dict), {}, [], [], []
+    for ref in param_refs(groups):
+        param, group, now = ref.param, specs[ref.group], current.get(ref.param, {})
+        saved = {
+            k: v
+            for k, v in entries.get(keys[ref.position], {}).items()
+            if v is not None and not (is_gap(v) and torch.is_tensor(now.get(k)))
+        }
+        saved = formats.without_aliases(saved, param)
+        if version == _FORMAT_WHILE_SWAPPED and _TRAINING_WEIGHT in saved:
+            training_weights[param] = ref.shard_of(_TRAINING_WEIGHT, saved.pop(_TRAINING_WEIGHT)).detach().clone()
+        has_stepped = "step" in saved or any(formats.has_slot(saved, key) for key in _of_rule(group))
+        if torch.nn.parameter.is_lazy(param) or (saved and not has_stepped and (version or not param.requires_grad)):
+            # It has no shape yet, or only keys that are not the rule's. Its first step checks what it needs.
+            loaded.update({param: ParamState(copy.deepcopy(saved))} if saved else {})
+            continue
+        if saved:
+            _complete(ref, saved, group, now)
+        # A checkpoint that says nothing of masters leaves them as they are, so that they may be loaded first.
+        kept = master_bits.key_in(now, param.dtype, param.shape)
+        if kept and (saved or not version) and not saved.keys() & master_bits.FIELDS.keys():
+            saved[kept] = now[kept]
+        if saved:
+            # A master keeps its format until the next step: converting needs the weight, which may load later.
+            spec = state_spec(ref, group, [key for key in master_bits.FIELDS if key in saved]).without_unstarted(saved)
+            known = {*spec.fields, *group.format.names}
+            wanted.append(spec)
+            olds.append({key: value if key in known else copy.deepcopy(value) for key, value in saved.items()})
+            copied.append([key for key in spec.fields if key not in saved or saved[key] is not now.get(key)])
+    for spec, values in zip(wanted, reallocate(wanted, olds, copied), strict=True):
+        loaded[spec.ref.param] = entry = ParamState(values)
+        if spec.ref.param.dtype == torch.float32 and entry.keys() & master_bits.FIELDS.keys():
+            entry.has_pending_master = True
+    if version == _FORMAT_WHILE_SWAPPED and not training_weights:
+        warnings.warn(
+            "this checkpoint was saved within ema_weights(), so its model holds the averages, and the loader has left "
+            f"out the optimizer's '{_TRAINING_WEIGHT}'. Training would go on from the averages. Save outside that "
+            "block; to load this one whole, call get_state_dict once outside it and then, for dcp.load, within it",
+            stacklevel=2,
+        )
+    return loaded, training_weights
+
+
+def is_gap(value: Any) -> bool:
+    """What torch gives for a key that the live state has, and a flattened checkpoint lacks."""
+    return isinstance(value, dict) and not value
+
+
+def _of_rule(group: GroupSpec) -> list[str]:
+    """The slots that a checkpoint of a parameter that has stepped can be expected to hold."""
+    return [*group.lazy_buffers, *(slot.name for slot in group.rule.slots if not slot.starts_from_weight)]
+
+
+def _complete(ref: ParamRef, saved: Values, group: GroupSpec, now: Values) -> None:
+    if ref.param.is_meta:
+        raise ValueError(f"{ref.name} is on the meta device; give it memory before loading its state")
+    if "remainder" in saved:
+        saved["remainder"] = master_bits.narrowed("remainder", saved["remainder"])
+    for key, field in master_bits.FIELDS.items():
+        if key in saved and getattr(saved[key], "dtype", None) != field.dtype:
+            del saved[key]  # cast on its way through a torch optimizer, which did not keep it up to date
+    if any(formats.has_slot(saved, key) for key in group.lazy_buffers):
+        saved.setdefault("step", 1.0)
+    absent = [key for key in ("step", *_of_rule(group)) if not formats.has_slot(saved, key)]
+    if missing := [key for key in absent if key not in group.lazy_buffers]:
+        raise ValueError(f"the checkpoint has no {missing[0]!r} for {ref.name}; load a complete checkpoint")
+    if set(absent) & set(group.format.names):
+        saved["step"] = 0.0
+    if not isinstance(saved["step"], int | float):
+        ref.check_state("step", saved["step"], torch.Size())
+    for key in saved.keys() & {*group.format.names, *master_bits.FIELDS}:
+        ref.check_state(key, saved[key])
+    for key in saved.keys() & _from_weight(group):
+        shard = shards.local(saved[key])
+        is_unstarted = not absent and saved[key] is not now.get(key) and not float(saved["step"])
+        if is_unstarted or (shard.numel() and shard.isnan().all()):
+            del saved[key]  # it starts from the weight, at the next step

@@ -1,0 +1,114 @@
+"""The one step under `Optimizer`, `in_backward`, `MasterOptimizer` and the context."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from mpt.engine import norms, transfer
+from mpt.engine.binding import PreparedCall
+from mpt.engine.distributed import ranks
+from mpt.engine.plan import Stages
+from mpt.engine.settings import Settings
+from mpt.engine.status import StepStatus
+from mpt.kernels.launches import Launch
+from mpt.optim.groups import Group, GroupSpec
+from mpt.optim.parameters import BoundParameters, Grads, ParamList, Subset
+from mpt.optim.state.tensors import States
+
+Result = TypeVar("Result")
+
+
+class StepInputs(NamedTuple):
+    """What a scaler or a context adds to one step. It reaches the stepper past any wrappers and subclasses."""
+
+    scale: torch.Tensor | None = None  # of the gradients
+    overflow: torch.Tensor | None = None  # whether they are already known to have overflowed
+    check: Callable[[], None] | None = None  # raises if the step must not run
+    record: Callable[[torch.Tensor], list[Launch]] | None = None  # from the overflow flag to what ends the step's queue
+    grads: Grads | None = None  # for each parameter, in place of its `.grad`
+    working: Sequence[torch.Tensor] | None = None  # if the parameters are masters: the weights that it writes too
+
+
+_NO_INPUTS = StepInputs()
+
+
+class Stepper:
+    """Takes weights, gradients, state and settings to one queue of launches, and keeps what its steps come to."""
+
+    def __init__(self, shard_group: Any, status: StepStatus | None = None) -> None:
+        self.shard_group, self.status = shard_group, status or StepStatus({}, {})
+        self.inputs = _NO_INPUTS
+        # Gives positions, and the norms that the last step found there.
+        self.last_norms: Callable[[], tuple[torch.Tensor, torch.Tensor]] | None = None
+        self._params: ParamList | None = None
+        self._bound: dict[Subset, BoundParameters] = {}
+        self._captured: set[BoundParameters] = set()  # CUDA graphs point into their tables
+
+    def given(self, inputs: StepInputs, step: Callable[[], Result]) -> Result:
+        """Calls `step`, which is to reach this stepper."""
+        try:
+            self.inputs = inputs
+            return step()
+        finally:
+            self.inputs = _NO_INPUTS
+
+    def parameters(self, groups: list[Group], specs: list[GroupSpec], state: States) -> ParamList:
+        if not self._params or not self._params.holds(groups, specs, self.inputs.working):
+            vars(self).update(_params=ParamList(groups, specs, state, self.inputs.working), _bound={})
+        return self._params  # type: ignore[return-value]
+
+    def prepare(
+        self, params: ParamList, subset: Subset, grads: Grads, state: States, settings: Settings, measures: bool
+    ) -> PreparedCall:
+        """Checks everything, and changes no value. `grads` has one for each parameter of the subset.
+
+        All parameters together reach the stepper's verdict. A subset reaches one of its own; see `record_subsets`.
+        """
+        bound = self._bound.get(subset)
+        if not bound or not (operands := bound.try_bind(grads, state)):
+            self._bound.pop(subset, None)
+            bound = BoundParameters(params, subset, grads, state)
+            operands = bound.bind(grads, state, self.shard_group, self.status)
+            self.status = self.status if subset else bound.binding.plan.status
+            self._bound[subset] = bound
+        call = bound.binding.prepare(operands, bound.settings_of_groups(settings), Stages(measures))
+        bound.mark_written(grads)
+        if call.plan.is_capturing():
+            self._captured.add(bound)
+        return call
+
+    def step(self, params: ParamList, state: States, settings: Settings, measures: bool) -> PreparedCall:
+        """On all parameters."""
+        grads, record = params.grads() if self.inputs.grads is None else self.inputs.grads, self.inputs.record
+        call = self.prepare(params, None, grads, state, settings, measures)
+        call.run(*(record(self.status.live_nonfinite) if record else ()))
+        self.last_norms = functools.partial(norms.by_position, call.plan) if measures else None
+        self.status.has_norm = measures or settings.step.has_norm
+        return call
+
+    def record_subsets(self, params: ParamList, done: Mapping[int, StepStatus], measured: bool) -> None:
+        """Counts the steps of single parameters, by their index, as one step, which is skipped if any of them was."""
+        refs, found = [params.refs[index] for index in sorted(done)], [done[index] for index in sorted(done)]
+        devices = list(dict.fromkeys(each.live_norm.device for each in found)) or list(self.status.counts)
+        with torch.inference_mode(False):
+            status = self.status.moved_to(
+                devices or [params.home], max((r.position + 1 for r in params.refs), default=0)
+            )
+        if status is not self.status:
+            self._bound.pop(None, None)
+            self.status = status
+        home = status.live_norm.device
+        each_norm = torch.stack([each.live_norm.to(home) for each in found]) if found else torch.zeros(0, device=home)
+        skipped = torch.stack([each.live_skipped.to(home) for each in found]) if found else each_norm.bool()
+        squares = each_norm.double().square()
+        totals = torch.stack([squares.sum(), skipped.sum().double()])
+        if self.shard_group is not None:
+            counted = [ranks.reports(params.replication(ref), self.shard_group) for ref in refs]
+            totals[0] = torch.where(transfer.to_device(np.array(counted, bool), home), squares, 0.0).sum()
+            ranks.all_reduce_(totals, self.shard_group)
+        positions = transfer.to_device(np.array([ref.position for ref in refs], np.int64), home)
+        status.record(totals[0].sqrt(), totals[1] != 0, positions, skipped)
+        status.has_norm, self.last_norms = measured, lambda: (positions, each_norm)
