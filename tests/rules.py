@@ -8,6 +8,10 @@ import torch
 import mpt
 from tests.helpers import parameters_of, set_random_grads
 
+# One input that rounds to another bf16 number makes every product of Muon's iteration round otherwise. torch's own
+# result then moves by up to about 4%.
+MUON_TOLERANCE = 0.04
+
 
 def optimizer_class(rule, moments=(), squares=(), **hyperparameters):
     declared = {"hyperparameters": hyperparameters, "moments": tuple(moments), "squares": tuple(squares)}
@@ -25,6 +29,58 @@ class Centered(mpt.Optimizer):
         state.exp_avg = hp.beta * state.exp_avg + g
         u = state.exp_avg - 0.5 * state.exp_avg.mean() if hp.center else state.exp_avg
         return w - hp.lr * u / (u.norm() + step)
+
+
+class PlainRule(torch.optim.Optimizer):
+    """A torch optimizer that runs the rule of `kind` on plain tensors, in the parameters' dtype."""
+
+    kind: ClassVar[type[mpt.Optimizer]]
+
+    def __init__(self, params, **options):
+        super().__init__(params, {**self.kind.hyperparameters, "maximize": False, **options})
+
+    def rule_of(self, group):
+        return self.kind, group
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            kind, options = self.rule_of(group)
+            for p in (p for p in group["params"] if p.grad is not None):
+                state = self.state[p]
+                state["step"] = state.get("step", torch.zeros(())) + 1
+                zeros = torch.zeros_like(p)
+                moments = {key: state.get(key, zeros) for key in (*kind.moments, *kind.squares)}
+                moments, grad = SimpleNamespace(**moments), -p.grad if group["maximize"] else p.grad
+                p.copy_(kind.rule(p, grad, moments, SimpleNamespace(**options), int(state["step"])))
+                state.update({key: value for key, value in vars(moments).items() if value is not zeros})
+
+
+class PlainLamb(PlainRule):
+    kind = mpt.Lamb
+
+
+class PlainLion(PlainRule):
+    kind = mpt.Lion
+
+
+class PlainCentered(PlainRule):
+    kind = Centered
+
+
+class PlainMuon(PlainRule):
+    """torch's Muon has no groups under AdamW."""
+
+    kind = mpt.Muon
+
+    def rule_of(self, group):
+        return (self.kind, group) if group.get("use_muon", True) else (mpt.AdamW, mpt.AdamW.hyperparameters | group)
+
+
+def in_plain_torch(kind):
+    """The torch optimizer that does what this one of mpt's does: its namesake, or else its rule on plain tensors."""
+    plain = {each.kind: each for each in (PlainLamb, PlainLion, PlainCentered, PlainMuon)}
+    return plain.get(kind) or getattr(torch.optim, kind.__name__)
 
 
 class Eager:

@@ -1,31 +1,20 @@
 """After Ctrl-C at any line, weights and state are all old or all new, and the next call is right."""
 
-import contextlib
 import itertools
-import linecache
 import signal
-from collections import Counter
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import pytest
 import torch
 
 import mpt
 from mpt.kernels.launches import HOST, Launch, Queue
+from tests.contracts.table import TABLE, each_of, find
 from tests.helpers import BF16, FP32, cases, parameter, parameters_of, set_grad
-from tests.rules import Centered
-from tests.tracing import PACKAGE, lines_of, traced
+from tests.interrupts import Scene, all_visits, check_interrupts, last_visits, step_of
 
 VALUES = torch.tensor([[1.1, -2.3], [3.7, 0.3]])
 _unseen_strides = itertools.count(5)
-
-
-class Scene(NamedTuple):
-    call: Callable
-    observe: Callable  # everything that the call may write, as plain values
-    then: Callable = lambda: None  # what a user does once the call has gone through
 
 
 def listed(tensors):
@@ -73,12 +62,6 @@ def adam(*dtypes, steps=1, lr=0.1, strided=False):
 
 def step(opt):
     return Scene(opt.step, partial(training_state, opt))
-
-
-def step_with_reductions():
-    opt = Centered([parameter(VALUES, "cpu", grad=VALUES + 1)])
-    opt.step()
-    return step(opt)
 
 
 def step_on_new_gradients():
@@ -137,11 +120,6 @@ def context_state(held):
     return listed(weights), held.loss_scaler.state_dict()
 
 
-def context_step():
-    held = context()
-    return Scene(partial(held.step, {"a": VALUES * 2, "b": VALUES * 3}, 0.25), partial(context_state, held))
-
-
 def context_load():
     held = context()
     then = partial(held.step, {"a": VALUES}, 0.25)
@@ -157,9 +135,7 @@ each_call = cases(
         "unscale_": partial(in_place, partial(mpt.unscale_, scale=4.0)),
         "clip_by_value": partial(copying, mpt.clip_by_value),
         "clip_by_norm": partial(copying, mpt.clip_by_norm),
-        "first-step": lambda: step(adam(BF16, BF16, steps=0)),
-        "steady-step": lambda: step(adam(BF16, BF16)),
-        "reductions": step_with_reductions,
+        "first-step": partial(step_of, find("AdamW", "step"), earlier_steps=0),
         "new-gradients": step_on_new_gradients,
         "other-parameters": step_on_other_parameters,
         "two-dtypes": lambda: step(adam(FP32, BF16)),
@@ -167,74 +143,43 @@ each_call = cases(
         "converted-masters": step_that_converts_masters,
         "load_state_dict": load,
         "scaler.unscale_": partial(scaled_iteration, call="unscale_", then=("step", "update")),
-        "scaler.step": partial(scaled_iteration, call="step", then=("update",)),
         "scaler.update": partial(scaled_iteration, "step", call="update", then=("step", "update")),
-        "context.step": context_step,
         "context.load_state_dict": context_load,
     },
 )
 
 
-def carry_on(scene):
-    """What comes of making the call again. A scaler may refuse one that has gone through."""
-    try:
-        scene.call()
-    except RuntimeError as error:
-        if "update()" not in str(error):
-            raise
-    after_call = scene.observe()
-    scene.then()
-    return after_call, scene.observe()
-
-
-def interrupt(call, line, visit):
-    visits = itertools.count(1)
-
-    def on_line(reached):
-        if reached == line and next(visits) == visit:
-            raise KeyboardInterrupt
-
-    with contextlib.suppress(KeyboardInterrupt):
-        traced(call, on_line)
-
-
-def takes_signals(line):
-    """A tracer also stops between a `with` block and its exit, and at a bare `try`, where no signal is handled."""
-    return not linecache.getline(*line).lstrip().startswith(("with ", "try:"))
-
-
-def check_interrupts(build, choose_visits):
-    carry_on(build())  # compiles the kernels
-    untouched, done = build(), build()
-    visits = Counter(filter(takes_signals, lines_of(done.call)))
-    old, new = untouched.observe(), done.observe()
-    after_old, after_new = carry_on(untouched), carry_on(done)
-    assert old != new
-
-    faults, stopped_early = [], 0
-    for line, count in visits.items():
-        for visit in choose_visits(count):
-            scene, place = build(), f"{line[0].removeprefix(PACKAGE)}:{line[1]}, visit {visit}"
-            interrupt(scene.call, line, visit)
-            found = scene.observe()
-            stopped_early += found == old
-            if found not in (old, new):
-                faults.append(f"{place}: neither old nor new")
-            elif carry_on(scene) != (after_old if found == old else after_new):
-                faults.append(f"{place}: the next call is wrong")
-    assert not faults, "\n".join(faults)
-    assert stopped_early
-
-
 @each_call
 def test_an_interrupt_at_each_line(build):
-    check_interrupts(build, lambda count: [count])  # in a loop, the last visit has the most work half done
+    check_interrupts(build, last_visits)
 
 
 @pytest.mark.slow
 @each_call
 def test_an_interrupt_at_each_visit_of_each_line(build):
-    check_interrupts(build, lambda count: range(1, count + 1))
+    check_interrupts(build, all_visits)
+
+
+# A step by each entry point, with reductions, with a matrix function, and with 8-bit state.
+EVERY_LINE = [
+    find("AdamW", "step"),
+    find("AdamW", "in_backward"),
+    find("AdamW", "Context"),
+    find("Centered", "LossScaler"),
+    find("Adam", "MasterOptimizer"),
+    find("Muon", "step"),
+]
+
+
+@each_of(TABLE, slow_unless_in=EVERY_LINE)
+def test_an_interrupt_at_each_line_of_a_step(row):
+    check_interrupts(partial(step_of, row), last_visits)
+
+
+@pytest.mark.slow
+@each_of(EVERY_LINE)
+def test_an_interrupt_at_each_visit_of_each_line_of_a_step(row):
+    check_interrupts(partial(step_of, row), all_visits)
 
 
 def test_a_real_signal_waits_for_the_last_launch():

@@ -10,13 +10,16 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
 
+from tests.contracts.oracle import Oracle
+from tests.contracts.runs import groups_of, in_fp32, storage_of, whole
+from tests.contracts.table import RULES, TABLE, each_of, find
 from tests.helpers import (
     BF16,
     FP32,
     INF,
-    MOMENTS,
-    Twins,
+    NORM_ULPS,
     assert_equal,
+    assert_ulps,
     parameters_of,
     random_parameters,
     set_grad,
@@ -24,11 +27,11 @@ from tests.helpers import (
     through_a_file,
 )
 
-# With a tiny epsilon, Adam's step is the sign of a gradient near zero, and no rounding error would be small.
-OPTIONS = {
-    "SGD": dict(lr=0.1, momentum=0.5, dampening=0.25, weight_decay=0.1),
-    "AdamW": dict(lr=0.1, eps=0.01, betas=(0.8, 0.9)),
-}
+pytestmark = pytest.mark.filterwarnings("ignore:mpt has skipped")
+
+ROWS = [row for row in TABLE if row.entry == "step"]
+# These also mix dtypes and kinds of master. Each mixture is another kernel, which for them other tests compile anyway.
+MIXED = [find("SGD", "step"), find("AdamW", "step")]
 MOST_PARAMETERS = 6
 
 indices = st.integers(0, MOST_PARAMETERS - 1)
@@ -51,59 +54,85 @@ layouts = st.sampled_from([torch.clone, with_gaps, misaligned, transposed])
 
 
 class Training(RuleBasedStateMachine):
-    def __init__(self, name):
+    def __init__(self, row):
         super().__init__()
-        self.name, self.saved = name, None
+        self.row, self.saved = row, None
+        self.kind, self.options = RULES[row.rule]
+
+    @property
+    def both(self):
+        return self.ours, self.oracle.opt
 
     def pair(self, index):
-        pairs = self.twins.pairs()
+        pairs = list(zip(*map(parameters_of, self.both), strict=True))
         return pairs[index % len(pairs)]
 
     def states(self, index):
         """Both optimizers' state for one parameter, if torch has any."""
         p, twin = self.pair(index)
-        return (self.twins.ours.state[p], self.twins.oracle.state[twin]) if self.twins.oracle.state.get(twin) else ()
+        return (self.ours.state[p], self.oracle.opt.state[twin]) if self.oracle.opt.state.get(twin) else ()
 
-    def replace_ours(self, opt):
-        self.twins.ours, self.twins.both = opt, (opt, self.twins.oracle)
+    def new_parameters(self, dtype, *shapes):
+        return random_parameters("cpu", dtype if self.row in MIXED else self.row.dtype, shapes)
+
+    def new_optimizer(self, groups, max_grad_norm):
+        master = "auto" if self.row in MIXED else self.row.master
+        return self.kind(groups, **self.options, **storage_of(self.row), master=master, max_grad_norm=max_grad_norm)
+
+    def step_both(self):
+        norm = self.oracle.step([p.grad for p in parameters_of(self.ours)])
+        self.ours.step()
+        assert_ulps(self.ours.grad_norm, norm, NORM_ULPS, what="norm")
 
     @initialize(dtype=dtypes, max_grad_norm=st.sampled_from([None, 1.0]))
     def start(self, dtype, max_grad_norm):
         torch.manual_seed(0)
-        params = random_parameters("cpu", dtype, [(5, 7), (3,)]) + random_parameters("cpu", FP32, [(5, 7)])
-        self.twins = Twins(self.name, params, max_grad_norm=max_grad_norm, **OPTIONS[self.name])
-        self.twins.train()
+        params = self.new_parameters(FP32, (5, 7)) + self.new_parameters(dtype, (5, 7), (3,))
+        self.oracle = Oracle(self.row, groups_of(self.row, params), max_grad_norm)
+        self.ours = self.new_optimizer(groups_of(self.row, params), max_grad_norm)
+        self.step()
 
     @invariant()
     def agrees_with_torch(self):
-        self.twins.check()
+        params = parameters_of(self.ours)
+        if self.row.state == "int8":
+            state = in_fp32(self.row, params, self.ours.state_dict()["state"])
+        else:
+            state = {index: self.ours.state.get(p, {}) for index, p in enumerate(params)}
+        entries = [
+            {**state.get(index, {}), "weight": whole(p), "fp32 value": self.ours.master_weights(p)}
+            for index, p in enumerate(params)
+        ]
+        self.oracle.check(entries, [group["master"] for group in self.ours.param_groups for _ in group["params"]])
 
     # Steps
 
     @rule()
     def step(self):
-        self.twins.train()
+        set_random_grads(parameters_of(self.ours))
+        self.step_both()
 
     @rule(missing=st.sets(indices, max_size=2), layout=layouts)
     def step_on_some(self, missing, layout):
-        set_random_grads(params := parameters_of(self.twins.ours))
+        set_random_grads(params := parameters_of(self.ours))
         for index, p in enumerate(params):
             p.grad = None if index in missing else layout(p.grad)
-        self.twins.step()
+        self.step_both()
 
     @rule(index=indices)
     def overflow(self, index):
-        set_random_grads(parameters_of(self.twins.ours))
+        set_random_grads(parameters_of(self.ours))
         set_grad(self.pair(index)[0], INF)
-        self.twins.ours.step()
-        assert self.twins.ours.step_skipped
+        self.ours.step()
+        assert self.ours.step_skipped
 
     # Edits of the state
 
+    @precondition(lambda self: self.row.state != "int8")  # which would round them anew
     @rule(index=indices, how=st.sampled_from(["in place", "data", "item"]), layout=layouts)
     def halve_moments(self, index, how, layout):
         for state in self.states(index):
-            for key in state.keys() & MOMENTS:
+            for key in sorted(state.keys() - {"step", "master", "remainder", "ema"}):
                 if how == "in place":
                     state[key].mul_(0.5)
                 elif how == "data":
@@ -114,13 +143,14 @@ class Training(RuleBasedStateMachine):
     @rule(index=indices)
     def replace_by_a_plain_dict(self, index):
         if states := self.states(index):
-            self.twins.ours.state[self.pair(index)[0]] = {key: value.clone() for key, value in states[0].items()}
+            self.ours.state[self.pair(index)[0]] = {key: value.clone() for key, value in states[0].items()}
 
     @rule(index=indices)
     def forget(self, index):
-        for opt, p in zip(self.twins.both, self.pair(index), strict=True):
-            opt.state.pop(p, None)
         p, twin = self.pair(index)
+        self.ours.state.pop(p, None)
+        self.oracle.opt.state.pop(twin, None)
+        self.oracle.averages.pop(twin, None)
         twin.data.copy_(p)
 
     # Rebindings
@@ -128,37 +158,41 @@ class Training(RuleBasedStateMachine):
     @rule(index=indices, layout=layouts)
     def move_weight(self, index, layout):
         p, _ = self.pair(index)
-        p.data = layout(p.detach())
+        if self.row.state != "int8" or layout is not transposed:  # other blocks would round the moments anew
+            p.data = layout(p.detach())
 
     @rule(index=indices)
     def set_master(self, index):
         p, twin = self.pair(index)
-        self.twins.ours.set_master_weights(p, value := torch.randn(p.shape))
-        twin.data.copy_(value)
-        assert_equal(self.twins.ours.master_weights(p), value)
+        self.ours.set_master_weights(p, value := torch.randn(p.shape))
+        twin.data.copy_(value.to(p.dtype) if self.row.master == "none" else value)
+        assert_equal(self.ours.master_weights(p), twin.float())
 
+    @precondition(lambda self: self.row in MIXED)
     @rule(index=indices, master=st.sampled_from(["auto", "fp32"]))
     def convert_masters(self, index, master):
-        groups = self.twins.ours.param_groups
+        groups = self.ours.param_groups
         groups[index % len(groups)]["master"] = master
-        self.twins.train()
+        self.step()
 
     # Groups
 
     @rule(index=indices, change=st.sampled_from([{"lr": 0.02}, {"lr": 0.0}, {"weight_decay": 0}, {"maximize": True}]))
     def change_options(self, index, change):
-        for opt in self.twins.both:
+        for opt in self.both:
             opt.param_groups[index % len(opt.param_groups)].update(change)
 
-    @precondition(lambda self: len(self.twins.pairs()) < MOST_PARAMETERS)
+    @precondition(lambda self: len(parameters_of(self.ours)) < MOST_PARAMETERS)
     @rule(dtype=dtypes)
     def add_group(self, dtype):
-        self.twins.add_param_group({"params": random_parameters("cpu", dtype, [(2, 9)]), "lr": 0.05})
+        group = {"params": self.new_parameters(dtype, (2, 9)), "lr": 0.05}
+        self.oracle.opt.add_param_group(self.oracle.in_float64(group))
+        self.ours.add_param_group(group)
         self.saved = None
 
     @rule()
     def reverse_order(self):
-        for opt in self.twins.both:
+        for opt in self.both:
             opt.param_groups.reverse()
             opt.param_groups[0]["params"].reverse()
         self.saved = None
@@ -167,37 +201,51 @@ class Training(RuleBasedStateMachine):
 
     @rule(duplicate=st.sampled_from([copy.deepcopy, lambda opt: pickle.loads(pickle.dumps(opt))]))
     def go_on_with_a_copy(self, duplicate):
-        self.replace_ours(duplicate(self.twins.ours))
+        self.ours = duplicate(self.ours)
 
     @rule()
     def resume_in_a_new_optimizer(self):
-        old = self.twins.ours
-        groups = [{"params": group["params"], "master": group["master"]} for group in old.param_groups]
-        self.replace_ours(type(old)(groups, max_grad_norm=old.max_grad_norm, **OPTIONS[self.name]))
-        self.twins.ours.load_state_dict(through_a_file(old.state_dict()))
+        old = self.ours
+        groups = [
+            {key: group[key] for key in ("params", "master", "use_muon") if key in group} for group in old.param_groups
+        ]
+        self.ours = self.new_optimizer(groups, old.max_grad_norm)
+        self.ours.load_state_dict(through_a_file(old.state_dict()))
 
     @rule()
     def save(self):
-        self.saved = [through_a_file((parameters_of(opt), opt.state_dict())) for opt in self.twins.both]
+        checkpoints = [through_a_file((parameters_of(opt), opt.state_dict())) for opt in self.both]
+        self.saved = checkpoints, dict(self.oracle.averages)
 
     @precondition(lambda self: self.saved)
     @rule()
     def roll_back(self):
-        for opt, (weights, state) in zip(self.twins.both, copy.deepcopy(self.saved), strict=True):
+        checkpoints, averages = self.saved
+        self.oracle.averages = dict(averages)
+        for opt, (weights, state) in zip(self.both, copy.deepcopy(checkpoints), strict=True):
             opt.load_state_dict(state)
             for p, weight in zip(parameters_of(opt), weights, strict=True):
                 p.data.copy_(weight)
 
 
-@pytest.mark.filterwarnings("ignore:mpt has skipped")
-@pytest.mark.parametrize("name", OPTIONS)
-def test_any_sequence_agrees_with_torch(name):
+def fuzz(row, examples):
     budget = settings(
-        max_examples=40,
+        max_examples=examples,
         stateful_step_count=30,
         derandomize=True,
         deadline=None,
         phases=[Phase.generate],  # shrinking a failure takes minutes
         suppress_health_check=list(HealthCheck),
     )
-    run_machine(lambda: Training(name), settings=budget)
+    run_machine(lambda: Training(row), settings=budget)
+
+
+@each_of(ROWS)
+def test_any_sequence_agrees_with_torch(row):
+    fuzz(row, 15 if row in MIXED else 4)
+
+
+@pytest.mark.slow
+@each_of(ROWS)
+def test_many_more_sequences_do(row):
+    fuzz(row, 60)
