@@ -1,7 +1,5 @@
 """`MixedPrecisionContext(optimizer=...)`, options by name, and the warnings about misuse."""
 
-import copy
-import pickle
 import warnings
 
 import pytest
@@ -28,11 +26,6 @@ def context_with(optimizer=mpt.AdamW, device="cpu", seed=100, **options):
     return context
 
 
-def everything(context):
-    state = context.state_dict()["optimizer"]["state"]
-    return weights(context) | {f"{key} {name}": value for name, own in state.items() for key, value in own.items()}
-
-
 @each_workflow
 def test_adamw_with_options_by_name_gives_the_bits_of_mpt_adamw(device, step):
     options, rates = {"betas": (0.8, 0.9), "eps": 0.01, "max_grad_norm": 0.5}, {"a": 0.1, "b": 0.3}
@@ -52,36 +45,6 @@ def test_adamw_with_options_by_name_gives_the_bits_of_mpt_adamw(device, step):
     for name, p in zip(SHAPES, params, strict=True):
         assert_equal(context.get_master_weights(name), p)
         assert_equal(context.get_working_weights(name), p.bfloat16())
-
-
-@cases(("value", "scale"), {"overflow": (INF, SCALE / 2), "spike": (1e6, SCALE)})
-def test_a_skipped_step_changes_nothing(value, scale):
-    context, grads = context_with(skip_grad_norm=100.0), tensors(0)
-    assert context.step(grads, 0.1)
-    before, grads["b"][0, 0] = everything(context), value
-    assert not context.step(grads, 0.1)
-    assert_same_bits(everything(context), before)
-    assert context.loss_scaler.get_scale() == scale
-
-
-def through_a_checkpoint(context):
-    other = context_with(seed=101, weight_decay={"b": 0.5})
-    other.step(tensors(7), 0.1)
-    other.load_state_dict(through_a_file(context.state_dict()))
-    return other
-
-
-@cases(
-    "resume",
-    {"checkpoint": through_a_checkpoint, "pickle": lambda c: pickle.loads(pickle.dumps(c)), "copy": copy.deepcopy},
-)
-def test_it_resumes_on_the_same_bits(resume):
-    context = context_with(weight_decay={"b": 0.5})
-    context.step(tensors(0), 0.1)
-    other = resume(context)
-    for each in (context, other):
-        each.step(tensors(1), 0.1)
-    assert_same_bits(everything(other), everything(context))
 
 
 def test_a_checkpoint_is_a_copy():

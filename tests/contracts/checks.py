@@ -4,7 +4,7 @@ import math
 
 from tests.contracts import routes
 from tests.contracts.oracle import Oracle
-from tests.contracts.runs import SHAPES, SKIP_GRAD_NORM, groups_of, start, tensors, whole
+from tests.contracts.runs import SHAPES, SKIP_GRAD_NORM, groups_of, start_with_ordinary_steps, tensors, whole
 from tests.helpers import INF, NAN, NORM_ULPS, assert_same_bits, assert_ulps
 
 
@@ -21,10 +21,14 @@ def follows_float64(run):
 def take_a_bad_step(run, value, culprit):
     """Within `in_backward()` each parameter skips for itself, so there all are spoiled."""
     grads, scale = tensors(9), run.scaler and run.scaler.get_scale()
-    for name in SHAPES if run.row.entry == "in_backward" else [culprit]:
+    culprits = list(SHAPES) if run.row.entry == "in_backward" else [culprit]
+    for name in culprits:
         grads[name].view(-1)[-1] = value
     run.step(grads)
     assert bool(run.grad_norm.isfinite()) == math.isfinite(value)
+    if run.row.entry != "Context":
+        blamed = [list(SHAPES)[index] for index in run.opt.nonfinite_parameters()]
+        assert blamed == ([] if math.isfinite(value) else culprits)
     if run.scaler:
         assert (run.scaler.get_scale() == scale / 2) == (not math.isfinite(value))
 
@@ -43,7 +47,7 @@ def a_skip_changes_nothing(run):
         assert run.skips == (True, count)
         assert_same_bits(run.snapshot(), before)
 
-    undisturbed = start(run.row, run.device, run.shard).train(0, 1)
+    undisturbed = start_with_ordinary_steps(run.row, run.device, run.shard).train(0, 1)
     assert_same_bits(run.train(1).snapshot(), undisturbed.snapshot())
     assert run.skips == (False, count)
 

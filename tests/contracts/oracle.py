@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import torch
 
-from tests.contracts.table import EMA_DECAY, RULES
+from tests.contracts.table import EMA_DECAY, RULES, STATES
 from tests.helpers import BF16, FP32, ULPS_PER_STEP, assert_equal, parameter, parameters_of, round_like, ulp
 from tests.rules import MUON_TOLERANCE, in_plain_torch
 
@@ -118,7 +118,7 @@ class Oracle:
                 errors[key] = code_step(exact, key in squares, state[squares[0]] if squares else None)
         for key, error in errors.items():
             self._assert_near(entry[key], state[key], key, error, f"{key} of {what}")
-            if self.row.state == "fp32":
-                assert entry[key].dtype == FP32
-            else:
+            if self.row.state != "int8" and not self.opt.defaults.get("amsgrad"):  # whose squares may be wider
+                assert entry[key].dtype == STATES[self.row.state]
+            if self.row.state != "fp32":
                 state[key].copy_(entry[key])

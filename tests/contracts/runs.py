@@ -162,8 +162,12 @@ class Run:
         return self
 
 
-class InBackwardRun(Run):
-    limits = ()  # they need the global norm
+class UnlimitedRun(Run):
+    limits = ()
+
+
+class InBackwardRun(UnlimitedRun):
+    """It has no limits, since they need the global norm."""
 
     def backward(self, grads):
         self.grads = grads
@@ -258,3 +262,8 @@ RUNS = {
 
 def start(row, device="cpu", shard=None):
     return RUNS[row.entry](row, device, shard=shard)
+
+
+def start_with_ordinary_steps(row, device="cpu", shard=None):
+    """A run that must have the bits of the row's: without its scaler, or without `in_backward()`."""
+    return (RUNS | {"LossScaler": Run, "in_backward": UnlimitedRun})[row.entry](row, device, shard=shard)

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 import mpt
 from tests.distributed.helpers import OPTIONS, batch, fit, gathered, net, on_ranks, parallelize, whole
-from tests.helpers import BF16, MOMENTS, assert_equal, assert_same_bits, through_a_file
+from tests.helpers import BF16, assert_equal, assert_same_bits, through_a_file
 
 
 def start(kind=None, seed=0, keeps_fp32=False, **mode):
@@ -52,21 +52,6 @@ def test_a_resumed_run_ends_on_the_same_bits(ranks, kind, keeps_fp32, tmp_path):
     fit(model, opt, data, range(2, 4))
 
     model, resumed, data = start(kind, 1, keeps_fp32)
-    load(model, resumed, tmp_path)
-    fit(model, resumed, data, range(2, 4))
-    assert_same_bits(gathered(resumed), gathered(opt))
-
-
-@on_ranks(2)
-def test_fsdp_without_masters_resumes_on_the_same_bits(ranks, tmp_path):
-    model, opt, data = start("fsdp", 0, master="none", state_dtype=BF16)
-    fit(model, opt, data, range(2))
-    dcp.save(state_of(model, opt), checkpoint_id=tmp_path)
-    fit(model, opt, data, range(2, 4))
-    for own in opt.state.values():
-        assert {key: value.dtype for key, value in own.items() if key != "step"} == dict.fromkeys(MOMENTS[:2], BF16)
-
-    model, resumed, data = start("fsdp", 1, master="none", state_dtype=BF16)
     load(model, resumed, tmp_path)
     fit(model, resumed, data, range(2, 4))
     assert_same_bits(gathered(resumed), gathered(opt))

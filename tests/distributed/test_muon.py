@@ -6,16 +6,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import Shard
 
 import mpt
 from mpt.optim import matrices
 from tests.distributed.helpers import (
     Collectives,
-    fit,
     gathered,
     line,
     net,
@@ -25,7 +22,7 @@ from tests.distributed.helpers import (
     spread,
     whole,
 )
-from tests.helpers import BF16, NAN, assert_same_bits
+from tests.helpers import BF16, assert_same_bits
 
 
 def muon(model):
@@ -103,30 +100,3 @@ def test_matrices_are_sent_only_if_they_are_cut(ranks, kind, dim, is_sent):
     own, expected, calls = step_beside_one_process([(3, 7, 5), (1, 7, 5)], dim, matrices=kind)
     assert_each_went_to_one_rank(own, expected)
     assert any("allreduce" not in str(call) for call in calls) == is_sent
-
-
-@on_ranks(2)
-def test_a_nan_on_one_rank_skips_the_step_on_both(ranks):
-    data = parallelize(model := net(BF16), "fsdp")
-    fit(model, opt := muon(model), data, [0])
-    before = gathered(opt)
-    model(data(1)).backward()
-    if dist.get_rank() == 1:
-        model.down.weight.grad.to_local()[0, 0] = NAN
-    opt.step()
-    assert opt.step_skipped
-    assert_same_bits(gathered(opt), before)
-
-
-@on_ranks(2)
-def test_a_distributed_checkpoint_resumes_on_the_same_bits(ranks, tmp_path):
-    data = parallelize(model := net(BF16), "fsdp")
-    fit(model, opt := muon(model), data, [0, 1])
-    dcp.save(dict(zip(("model", "opt"), get_state_dict(model, opt), strict=True)), checkpoint_id=tmp_path)
-    parallelize(other := net(BF16, seed=1), "fsdp")
-    state = dict(zip(("model", "opt"), get_state_dict(other, resumed := muon(other)), strict=True))
-    dcp.load(state, checkpoint_id=tmp_path)
-    set_state_dict(other, resumed, model_state_dict=state["model"], optim_state_dict=state["opt"])
-    fit(model, opt, data, [2, 3])
-    fit(other, resumed, data, [2, 3])
-    assert_same_bits(gathered(resumed), gathered(opt))

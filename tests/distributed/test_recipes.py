@@ -1,12 +1,10 @@
 """`MasterOptimizer`, averages, spikes and norms by parameter on two ranks match one process."""
 
-import copy
 import functools
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -53,23 +51,16 @@ def fp32_weights(model, opt, ema=False):
 @pytest.mark.parametrize(
     "make", [around_adam, pytest.param(around_lamb, marks=pytest.mark.slow), averaging], ids=["adam", "lamb", "average"]
 )
-def test_fsdp_matches_one_process_and_resumes_on_the_same_bits(ranks, make):
-    alone, model, other = net(BF16), net(BF16), net(BF16, seed=1)
-    data, _ = parallelize(model, "fsdp"), parallelize(other, "fsdp")
-    opt, reference, resumed = (make(each.parameters(), skip_grad_norm=1e3) for each in (model, alone, other))
+def test_fsdp_has_the_norms_and_weights_of_one_process(ranks, make):
+    alone, model = net(BF16), net(BF16)
+    data = parallelize(model, "fsdp")
+    opt, reference = (make(each.parameters(), skip_grad_norm=1e3) for each in (model, alone))
     for seed, spike in enumerate((1.0, 1e6, 1.0)):
         step_both(model, opt, alone, reference, data(seed), spike)
         assert opt.step_skipped.item() == (spike > 1)
         assert_close(opt.grad_norms, reference.grad_norms)
-    weights, state = copy.deepcopy(get_state_dict(model, opt))
-    set_state_dict(other, resumed, model_state_dict=weights, optim_state_dict=state)
-    kinds = {False, make is averaging}
-    for ema in kinds:
+    for ema in {False, make is averaging}:
         assert_close(fp32_weights(model, opt, ema), fp32_weights(alone, reference, ema))
-    fit(model, opt, data, [3])
-    fit(other, resumed, data, [3])
-    for ema in kinds:
-        assert_equal(fp32_weights(other, resumed, ema), fp32_weights(model, opt, ema))
 
 
 @on_ranks(2)

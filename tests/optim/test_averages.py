@@ -73,15 +73,6 @@ def test_it_starts_from_the_weight_before_the_first_step_that_counts():
     assert_averages(model, opt, train_beside_float64(opt, 0.75, [0]), 1)
 
 
-def test_a_skipped_step_leaves_it_alone():
-    model, opt = averaged()
-    train(opt, 0)
-    before = snapshot(opt)
-    set_grad(model[1], INF)
-    opt.step()
-    assert_same_bits(snapshot(opt), before)
-
-
 def test_a_group_may_start_to_average_later_and_the_others_keep_none():
     model = torch.nn.ParameterList(random_parameters("cpu", BF16))
     opt = mpt.AdamW([{"params": [p]} for p in model], lr=0.1)
@@ -137,16 +128,6 @@ def test_the_block_refuses_what_would_take_the_averages_for_the_weights(call):
     with pytest.raises(RuntimeError, match="outside ema_weights"), opt.ema_weights():
         call(model, opt)
     assert_same_bits(snapshot(opt), before)
-
-
-def test_it_resumes_on_the_same_bits():
-    (model, opt), (other, resumed) = averaged(), averaged(ema_decay=0.1)
-    train(opt, 0, 1)
-    resumed.load_state_dict(through_a_file(opt.state_dict()))
-    other.load_state_dict(model.state_dict())
-    for each in (opt, resumed):
-        train(each, 2)
-    assert_same_bits(snapshot(resumed), snapshot(opt))
 
 
 def test_after_a_checkpoint_without_one_it_starts_from_the_loaded_weights():

@@ -1,8 +1,5 @@
 """A checkpoint keeps every bit, and a resumed run is the run that was never broken."""
 
-import copy
-import pickle
-
 import pytest
 import torch
 
@@ -19,7 +16,6 @@ from tests.helpers import (
     cases,
     clones,
     each_16_bit_format,
-    each_format,
     each_torch_namesake,
     formats,
     host_logic,
@@ -51,20 +47,6 @@ def load(opt, checkpoint, order="model-first"):
 
 def masters(opt):
     return torch.cat([opt.master_weights(p).flatten() for p in parameters_of(opt)])
-
-
-@each_format
-@each_load_order
-def test_a_resumed_run_has_the_bits_of_an_unbroken_one(device, order, dtype, master):
-    unbroken = mpt.AdamW(random_parameters(device, dtype), lr=0.01, betas=(0.8, 0.9), master=master)
-    train(unbroken, 1)
-    resumed = mpt.AdamW(random_parameters(device, dtype), master=master)
-    load(resumed, save(unbroken), order)
-    assert_same_bits(snapshot(resumed), snapshot(unbroken))
-    assert_equal(masters(resumed), masters(unbroken))
-    train(unbroken, 2)
-    train(resumed, 2)
-    assert_same_bits(snapshot(resumed), snapshot(unbroken))
 
 
 @host_logic
@@ -136,30 +118,6 @@ def test_an_optimizer_loaded_from_a_live_one_does_not_write_into_it(device):
     target.load_state_dict(source.state_dict())
     train(target, 2)
     assert_same_bits(snapshot(source), before)
-
-
-@host_logic
-@formats("bf16-split", "fp16-full")
-def test_a_checkpoint_can_be_read_into_the_state_of_a_dummy_step(device, dtype, master):
-    """Distributed checkpointing steps once with lr 0, fills that state in place and loads it."""
-    unbroken = mpt.AdamW(random_parameters(device, dtype), lr=0.01, master=master)
-    train(unbroken, 1)
-    saved = save(unbroken)["optimizer"]
-    assert set(saved) == {"state", "param_groups"}
-    assert set(saved["state"]) == {0, 1}
-
-    resumed = mpt.AdamW(clones(parameters_of(unbroken)), lr=0.0, master=master)
-    for p in parameters_of(resumed):
-        set_grad(p, 0.0)
-    resumed.step()
-    state = resumed.state_dict()["state"]
-    for index, tensors in state.items():
-        for key, tensor in tensors.items():
-            tensor.copy_(saved["state"][index][key])
-    resumed.load_state_dict({"state": state, "param_groups": saved["param_groups"]})
-    train(unbroken, 2)
-    train(resumed, 2)
-    assert_same_bits(snapshot(resumed), snapshot(unbroken))
 
 
 @host_logic
@@ -259,15 +217,7 @@ def test_keywords_of_optimizer_scope_stay_out_of_checkpoints(device):
     assert_equal(p, -2.0)
 
 
-@host_logic
-@formats("bf16-split", "fp16-full")
-@cases("duplicate", {"deepcopy": copy.deepcopy, "pickle": lambda opt: pickle.loads(pickle.dumps(opt))})
-def test_a_copy_trains_alike_and_apart(device, duplicate, dtype, master):
-    original = mpt.AdamW(random_parameters(device, dtype), lr=0.01, master=master, max_grad_norm=0.5)
-    train(original, 1)
-    before = snapshot(original)
-    twin = duplicate(original)
-    train(twin, 2)
-    assert_same_bits(snapshot(original), before)
-    train(original, 2)
-    assert_same_bits(snapshot(twin), snapshot(original))
+def test_a_checkpoint_has_torchs_layout():
+    train(opt := mpt.AdamW(random_parameters("cpu", BF16)), 1)
+    saved = opt.state_dict()
+    assert (set(saved), set(saved["state"])) == ({"state", "param_groups"}, {0, 1})

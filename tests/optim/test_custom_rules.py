@@ -1,9 +1,7 @@
 """A user's rule: each mistake in it is named, and it gets all that the built-in optimizers have."""
 
-import copy
 import itertools
 import math
-import pickle
 import random
 import re
 
@@ -15,24 +13,17 @@ import mpt
 from mpt.engine.plan import Plan
 from tests.engine.test_plan import Graph
 from tests.helpers import (
-    BF16,
     FP16,
     INF,
-    assert_equal,
     assert_same_bits,
     cases,
     clones,
-    formats,
     parameter,
-    parameters_of,
     random_parameters,
-    round_like,
     set_random_grads,
     snapshot,
-    through_a_file,
-    train,
 )
-from tests.rules import Centered, Eager, assert_near, optimizer_class
+from tests.rules import Centered, Eager, optimizer_class
 
 # A line of a rule, and the remedy that its error must give.
 MISTAKES = {
@@ -145,24 +136,6 @@ def test_a_mistake_in_the_declaration_or_the_call_is_named(declared, options, me
         type("Mine", (Centered,), declared)(random_parameters("cpu"), **options)
 
 
-@formats("fp32", "bf16-split", "fp16-full")
-def test_masters(dtype, master):
-    eager = Eager(opt := Centered(random_parameters("cpu", dtype), master=master))
-    eager.train(3)
-    eager.check()
-    for p in parameters_of(opt):
-        assert_equal(p, round_like(opt.master_weights(p), dtype, split=master == "split"))
-
-
-def test_bf16_state():
-    eager = Eager(opt := Centered(random_parameters("cpu"), state_dtype=BF16))
-    eager.train(1)
-    for p, w in eager.weights.items():
-        assert_near(p, w)
-        assert opt.state[p]["exp_avg"].dtype == BF16
-        torch.testing.assert_close(opt.state[p]["exp_avg"].double(), eager.state[p].exp_avg, rtol=2**-7, atol=0)
-
-
 @pytest.mark.backends("cpu", "emulator", "cuda")
 def test_the_reductions_see_the_gradient_after_every_clip(device):
     """SGD with the same options shows what gradient that is."""
@@ -224,21 +197,6 @@ def test_a_captured_step_equals_eager_ones(monkeypatch):
         eager.step()
         graph.replay()
     eager.check()
-
-
-def reloaded(opt):
-    other = Centered(clones(parameters_of(opt)))
-    other.load_state_dict(through_a_file(opt.state_dict()))
-    return other
-
-
-@cases("resume", {"checkpoint": reloaded, "pickle": lambda opt: pickle.loads(pickle.dumps(opt)), "copy": copy.deepcopy})
-def test_training_resumes_bit_for_bit(resume):
-    train(opt := Centered(random_parameters("cpu", BF16), lr=0.3, beta=0.8), 0, 1)
-    resumed = resume(opt)
-    for each in (opt, resumed):
-        train(each, 2, 3)
-    assert_same_bits(snapshot(resumed), snapshot(opt))
 
 
 def test_parameters_on_several_devices(monkeypatch):

@@ -128,7 +128,7 @@ def test_a_wild_gradient_leaves_its_neighbours_usable(bad):
     assert ((state["exp_avg_sq"][SMALL] / 1e-3).log2().abs() <= 1).all()  # the coarsest code has a step a binade
 
 
-def test_a_resumed_run_ends_on_the_same_bits(device):
+def test_scalars_empty_tensors_and_channels_last_resume_on_the_same_bits(device):
     opt, resumed = start(device), start(device)
     train(opt, 1, 2)
     resumed.load_state_dict(through_a_file(opt.state_dict()))
@@ -156,16 +156,6 @@ def test_a_checkpoint_is_as_small_as_the_state(tmp_path):
     train(opt, 1)
     torch.save(opt.state_dict(), tmp_path / "opt")
     assert (tmp_path / "opt").stat().st_size <= 2.15 * (1 << 18)
-
-
-def test_a_skipped_step_changes_nothing():
-    opt = start(max_grad_norm=1.0)
-    train(opt, 1)
-    before = snapshot(opt)
-    weights(opt)[2].grad[0] = torch.nan
-    opt.step()
-    assert opt.step_skipped
-    assert_same_bits(snapshot(opt), before)
 
 
 def test_the_format_may_change_between_steps():

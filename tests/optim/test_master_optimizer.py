@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import pickle
 
 import pytest
 import timm.optim
@@ -109,17 +108,6 @@ def test_it_clips_and_reports_norms_and_leaves_gradients_alone():
     assert (opt.grad_norm.item(), opt.grad_norms.tolist(), true_norm(params)) == (10, [6, 8], 10)
 
 
-@cases(("value", "at_fault"), {"overflow": (INF, [1]), "spike": (1e3, [])})
-def test_a_skipped_step_does_not_reach_the_inner_optimizer(value, at_fault):
-    opt, reference = twins(skip_grad_norm=100.0)
-    train_both(opt, reference, 0)
-    set_grad(parameters_of(opt)[1], value)
-    opt.step()
-    assert (opt.step_skipped.item(), opt.skipped_steps, opt.nonfinite_parameters()) == (True, 1, at_fault)
-    train_both(opt, reference, 1)
-    assert_follows(opt, reference)
-
-
 def test_a_parameter_without_a_gradient_is_left_alone():
     opt, reference = twins()
     train_both(opt, reference, 0)
@@ -201,19 +189,15 @@ def test_cast_model_keeps_every_bit(steps_in_fp32):
 
 
 @cases("inner", {"lamb": timm.optim.Lamb, "adafactor": Adafactor})
-@pytest.mark.parametrize("how", ["weights-first", "optimizer-first", "while-frozen"])
-def test_it_resumes_on_the_same_bits(inner, how):
+def test_state_that_is_loaded_while_a_parameter_is_frozen_keeps_its_bits(inner):
     opt, reference = twins(inner)
     train_both(opt, reference, 0, 1)
     saved, params = through_a_file(opt.state_dict()), random_parameters("cpu", BF16)
-    params[0].requires_grad_(how != "while-frozen")
+    params[0].requires_grad_(False)
     resumed = mpt.MasterOptimizer(inner, params, lr=0.5)
-    loads = [
-        lambda: [p.data.copy_(old) for p, old in zip(params, parameters_of(opt), strict=True)],
-        lambda: resumed.load_state_dict(saved),
-    ]
-    for load in reversed(loads) if how == "optimizer-first" else loads:
-        load()
+    for p, old in zip(params, parameters_of(opt), strict=True):
+        p.data.copy_(old)
+    resumed.load_state_dict(saved)
     params[0].requires_grad_()
     train_both(resumed, reference, 2, 3)
     assert_follows(resumed, reference)
@@ -229,17 +213,6 @@ def test_it_takes_over_a_run_of_the_inner_optimizer_in_fp32():
     opt.load_state_dict(through_a_file(reference.state_dict()))
     train_both(opt, reference, 1)
     assert_follows(opt, reference)
-
-
-@cases("duplicate", {"pickle": lambda opt: pickle.loads(pickle.dumps(opt)), "deepcopy": copy.deepcopy})
-def test_a_copy_continues_on_the_same_bits_by_itself(duplicate):
-    opt, reference = twins(max_grad_norm=1e3)
-    train_both(opt, reference, 0)
-    other, other_reference = duplicate(opt), copy.deepcopy(reference)
-    train_both(other, other_reference, 1, 2)
-    assert_follows(other, other_reference)
-    assert_follows(opt, reference)
-    assert other.max_grad_norm == 1e3
 
 
 def test_refusals():

@@ -64,21 +64,6 @@ def test_resident_bytes(device, mode, expected):
     assert held / sum(p.numel() for p in params) == pytest.approx(expected, abs=0.01)
 
 
-@each_lean_mode
-def test_loss_scaling_and_a_skipped_step_change_no_bit(device, mode):
-    plain, opt = (start(device, max_grad_norm=1.0, **mode) for _ in range(2))
-    scaler = mpt.LossScaler(device, init_scale=1024.0)
-    train(plain, 0, 2, 3)
-    for seed in range(4):
-        set_random_grads(parameters_of(opt), seed)
-        for p in parameters_of(opt):
-            p.grad *= INF if seed == 1 else scaler.get_scale()
-        scaler.step(opt)
-        scaler.update()
-    assert (opt.skipped_steps, scaler.get_scale()) == (1, 512)
-    assert_same_bits(snapshot(opt), snapshot(plain))
-
-
 @cases(
     "clips",
     {
@@ -107,20 +92,6 @@ def test_updates_far_below_an_ulp_add_up(device, mode):
         opt.step()
     # Without a master an element's deviation is sqrt(0.05 * ULP) = 0.014, and so the mean's is 0.0002.
     assert opt.master_weights(p).mean().item() == pytest.approx(0.95, abs=0.001)
-
-
-@cases(
-    ("kind", "mode"),
-    {"split": (mpt.AdamW, MODES["split-bf16"]), "none": (mpt.AdamW, LEANEST), "lion": (mpt.Lion, LEANEST)},
-)
-def test_a_resumed_run_ends_on_the_same_bits(device, kind, mode):
-    opt = start(device, kind, **mode)
-    train(opt, 0, 1)
-    resumed = kind(clones(parameters_of(opt)), **mode)
-    resumed.load_state_dict(through_a_file(opt.state_dict()))
-    for each in (opt, resumed):
-        train(each, 2, 3)
-    assert_same_bits(snapshot(resumed), snapshot(opt))
 
 
 def test_the_noise_does_not_depend_on_which_other_parameters_have_gradients(device):

@@ -1,6 +1,5 @@
 """`mpt.Muon`. The oracle is torch's on fp32 weights: on bf16 ones without Nesterov, it spoils its own momentum."""
 
-import copy
 from types import SimpleNamespace
 
 import pytest
@@ -32,11 +31,9 @@ from tests.helpers import (
     train,
     true_norm,
 )
+from tests.rules import MUON_TOLERANCE
 
 SHAPES = ((12, 20), (33, 9), (12, 20), (1, 7))
-# One input that rounds to another bf16 number makes every product of the iteration round otherwise. torch's own
-# result then moves by up to about 4%.
-TOLERANCE = 0.04
 
 
 def in_fp32(params):
@@ -56,7 +53,7 @@ def assert_same_updates(ours, theirs, steps=3, twin_of=lambda tensor: tensor):
         ours.step()
         theirs.step()
         for (p, twin), start in zip(pairs, before, strict=True):
-            assert (twin_of(ours.master_weights(p)) - twin).norm() < TOLERANCE * (twin - start).norm()
+            assert (twin_of(ours.master_weights(p)) - twin).norm() < MUON_TOLERANCE * (twin - start).norm()
             expected = theirs.state[twin]["momentum_buffer"]
             assert_ulps(twin_of(ours.state[p]["momentum_buffer"]), expected, 16, floor=expected.abs().max().item())
             assert_equal(p, round_like(ours.master_weights(p), p.dtype, split=p.dtype == BF16))
@@ -138,7 +135,7 @@ def test_the_rule_runs_in_plain_torch():
     state = SimpleNamespace(momentum_buffer=torch.zeros(20, 12))
     found = mpt.Muon.rule(start, twin.grad, state, SimpleNamespace(**theirs.defaults), 1)
     theirs.step()
-    assert (found - twin).norm() < TOLERANCE * (twin - start).norm()
+    assert (found - twin).norm() < MUON_TOLERANCE * (twin - start).norm()
 
 
 def test_a_torch_without_onednn_is_not_asked_about_it(monkeypatch):
@@ -175,7 +172,7 @@ def test_in_backward_and_autocast_change_no_bit(device):
     assert_same_bits(snapshot(other), snapshot(opt))
 
 
-# AdamW groups, and skipping
+# AdamW groups
 
 
 def test_a_group_without_muon_is_adamw_under_the_same_clip(device):
@@ -198,21 +195,6 @@ def test_an_adamw_group_has_adamws_defaults_unless_it_sets_them():
     groups = [{"params": [a], "use_muon": False}, {"params": [b], "use_muon": False, "betas": (0.5, 0.6), "eps": 0.1}]
     found = [(group["betas"], group["eps"]) for group in mpt.Muon(groups, eps=1e-3).param_groups]
     assert found == [((0.9, 0.999), 1e-8), ((0.5, 0.6), 0.1)]
-
-
-@cases(("culprit", "value"), {"nan in a matrix": (0, NAN), "nan under adamw": (3, NAN), "spike": (1, 1e4)})
-def test_a_skipped_step_changes_nothing_and_leaves_no_trace(device, culprit, value):
-    params = mixed_parameters(device)
-    opt, undisturbed = mixed(params, skip_grad_norm=1e3), mixed(clones(params))
-    train(opt, 0)
-    before = snapshot(opt)
-    params[culprit].grad.view(-1)[0] = value
-    opt.step()
-    assert opt.step_skipped
-    assert_same_bits(snapshot(opt), before)
-    train(opt, 1)
-    train(undisturbed, 0, 1)
-    assert_same_bits(snapshot(opt), snapshot(undisturbed))
 
 
 # Cost
@@ -300,17 +282,6 @@ def test_sgds_momentum_is_not_taken_for_muons(saver, loader):
     params = random_parameters("cpu", BF16, SHAPES)
     with pytest.raises(ValueError, match="another kind of optimizer"):
         loader(params, lr=0.1, momentum=0.9).load_state_dict(saver(params, lr=0.1, momentum=0.9).state_dict())
-
-
-def test_it_resumes_on_the_same_bits(device):
-    opt = mixed(mixed_parameters(device), max_grad_norm=1.0, momentum=0.8)
-    train(opt, 0)
-    resumed, copied = mixed(clones(parameters_of(opt)), max_grad_norm=1.0), copy.deepcopy(opt)
-    resumed.load_state_dict(through_a_file(opt.state_dict()))
-    for each in (opt, resumed, copied):
-        train(each, 1)
-    assert_same_bits(snapshot(resumed), snapshot(opt))
-    assert_same_bits(snapshot(copied), snapshot(opt))
 
 
 # Bad input

@@ -1,4 +1,4 @@
-"""A step with a non-finite norm changes nothing, and says so."""
+"""Which steps are skipped, and how that is reported. That a skip changes nothing is one of the contracts."""
 
 import warnings
 
@@ -8,14 +8,11 @@ import torch
 import mpt
 from tests.helpers import (
     BF16,
-    FP16,
     INF,
     NAN,
     assert_equal,
     assert_same_bits,
     cases,
-    clones,
-    each_dtype,
     parameter,
     parameters_of,
     random_parameters,
@@ -36,47 +33,6 @@ def bad_step(opt, value=NAN, culprits=(-1,)):
     for index in culprits:
         params[index].grad.view(-1)[-1] = value
     opt.step()
-
-
-@each_dtype
-def test_a_nonfinite_gradient_skips_the_whole_step(device, dtype):
-    first, second = random_parameters(device, dtype)
-    opt = mpt.AdamW([{"params": [first]}, {"params": [second]}], lr=0.1)
-    train(opt, 1)
-    before = snapshot(opt)
-    for count, value in enumerate([INF, -INF, NAN], start=1):
-        bad_step(opt, value)
-        assert_same_bits(snapshot(opt), before)
-        assert opt.step_skipped
-        assert opt.skipped_steps == count
-        assert not opt.grad_norm.isfinite()
-
-
-@cases(
-    ("name", "options"),
-    {
-        "amsgrad": ("AdamW", dict(amsgrad=True, max_grad_norm=1.0)),
-        # Dampening spares only the first step that is taken.
-        "damped-sgd": ("SGD", dict(momentum=0.9, dampening=0.5)),
-    },
-)
-def test_a_run_with_skips_ends_where_one_without_them_does(device, name, options):
-    params = random_parameters(device)
-    clean, troubled = (getattr(mpt, name)(clones(params), lr=0.1, **options) for _ in range(2))
-    train(clean, 1, 2)
-    for seed in (1, 2):
-        bad_step(troubled)
-        train(troubled, seed)
-    assert_same_bits(snapshot(troubled), snapshot(clean))
-
-
-@cases("dtype", {"bf16": BF16, "fp16": FP16})
-def test_a_skipped_first_step_leaves_masters_equal_to_the_weights(device, dtype):
-    p = parameter([1.5, -2.0], device, dtype, grad=[1.0, INF])
-    opt = mpt.AdamW([p], lr=0.1)
-    opt.step()
-    assert_equal(p, [1.5, -2.0])
-    assert_equal(opt.master_weights(p), [1.5, -2.0])
 
 
 @pytest.mark.parametrize("position", [0, 4100, 8191, 8192, 8198])
