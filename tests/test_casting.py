@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 import mpt
-
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+from tests.helpers import BF16, FP16, FP32, assert_equal, through_a_file, train
 
 
 class Net(nn.Module):
@@ -232,3 +231,26 @@ def test_a_lazy_module_is_refused():
 def test_parameters_in_place_of_a_model_are_refused():
     with pytest.raises(TypeError, match="the model itself"):
         mpt.cast_model(Net().parameters(), BF16)
+
+
+def test_cast_model_keeps_the_fp32_weights_if_the_state_cannot_be_made(monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    model = torch.nn.Linear(4, 4)
+    opt, before = mpt.AdamW(model.parameters()), model.weight.detach().clone()
+    monkeypatch.setattr("mpt.optim.tensors.allocate", out_of_memory)
+    with pytest.raises(torch.OutOfMemoryError):
+        mpt.cast_model(model, BF16, optimizer=opt)
+    assert_equal(model.weight, before)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_checkpoints_may_be_loaded_before_the_cast(dtype):
+    model = mpt.cast_model(torch.nn.Linear(4, 4), dtype)
+    train(opt := mpt.AdamW(model.parameters()), 1, 2)
+    resumed = torch.nn.Linear(4, 4)
+    resumed.load_state_dict(model.state_dict())
+    (resumed_opt := mpt.AdamW(resumed.parameters())).load_state_dict(through_a_file(opt.state_dict()))
+    mpt.cast_model(resumed, dtype, optimizer=resumed_opt)
+    assert_equal(resumed_opt.master_weights(resumed.weight), opt.master_weights(model.weight))

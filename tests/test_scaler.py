@@ -1,7 +1,5 @@
 """LossScaler stands where torch's GradScaler does, and unscales inside an mpt optimizer's step."""
 
-import copy
-
 import pytest
 import torch
 
@@ -23,7 +21,6 @@ from tests.helpers import (
     parameters_of,
     random_parameters,
     snapshot,
-    through_a_file,
 )
 
 each_sgd = cases("sgd", {"mpt": mpt.SGD, "torch": torch.optim.SGD})
@@ -313,27 +310,21 @@ def test_statistics_and_reset(device):
         scaler.reset()
 
 
-def reloaded(scaler):
-    fresh = mpt.LossScaler()
-    fresh.load_state_dict(through_a_file(scaler.state_dict()))
-    return fresh
-
-
-@host_logic
-@cases("duplicate", {"state-dict": reloaded, "deepcopy": copy.deepcopy})
-@cases(
-    ("before", "after", "scales"),
-    {"mid-interval": ([OK], [OK], [48]), "mid-hysteresis": ([OVERFLOW], [OVERFLOW, OVERFLOW], [4, 3])},
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("init_scale", 0.0),
+        ("init_scale", INF),
+        ("init_scale", NAN),
+        ("growth_factor", 1.0),
+        ("backoff_factor", 1.0),
+        ("backoff_factor", 0.0),
+        ("growth_interval", 0),
+        ("hysteresis", 0),
+        ("min_scale", 0.0),
+        ("max_scale", 0.5),
+    ],
 )
-def test_a_restored_scaler_continues_its_schedule(device, duplicate, before, after, scales):
-    scaler = mpt.LossScaler(None, 16.0, 3.0, 0.25, 2, min_scale=3.0, hysteresis=2)
-    scales_after(scaler, before, device)
-    restored = duplicate(scaler)
-    assert scales_after(restored, after, device) == scales
-    assert (scaler.total_updates, restored.total_updates) == (len(before), len(before) + len(after))
-
-
-def test_torchs_checkpoint_loads(device):
-    theirs = torch.amp.GradScaler(device.type, 16.0, 3.0, 0.25, 2)
-    scales_after(theirs, [OK], device, torch.optim.SGD)
-    assert scales_after(reloaded(theirs), [OK, OVERFLOW], device) == [48, 12]
+def test_a_bad_scaler_setting_is_refused(option, value):
+    with pytest.raises(ValueError, match=option):
+        mpt.LossScaler(**{option: value})

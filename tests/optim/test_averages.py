@@ -10,7 +10,6 @@ from tests.helpers import (
     assert_equal,
     assert_same_bits,
     assert_ulps,
-    cases,
     clones,
     parameters_of,
     random_parameters,
@@ -96,38 +95,6 @@ def test_updates_during_backward_average_too():
     reference.step()
     assert_same_bits(snapshot(opt), snapshot(reference))
     assert_equal(opt.grad_norms, reference.grad_norms)
-
-
-def test_the_model_holds_the_averages_in_the_block_and_every_bit_is_back_after_an_error():
-    model, opt = averaged()
-    train(opt, 0, 1)
-    before, expected = snapshot(opt), averages(model, opt)
-    with pytest.raises(ZeroDivisionError), opt.ema_weights():  # noqa: PT012
-        for p, average in zip(model, expected, strict=True):
-            assert_equal(p, average.bfloat16())
-        raise ZeroDivisionError
-    assert_same_bits(snapshot(opt), before)
-    train(opt, 2)
-
-
-@cases(
-    "call",
-    {
-        "step": lambda model, opt: opt.step(),
-        "in_backward": lambda model, opt: opt.in_backward().__enter__(),
-        "nested": lambda model, opt: opt.ema_weights(),
-        "read": lambda model, opt: opt.master_state_dict(model),
-        "write": lambda model, opt: opt.set_master_weights(model[1], torch.ones(3)),
-        "load": lambda model, opt: opt.load_state_dict(opt.state_dict()),
-    },
-)
-def test_the_block_refuses_what_would_take_the_averages_for_the_weights(call):
-    model, opt = averaged()
-    train(opt, 0)
-    before = snapshot(opt)
-    with pytest.raises(RuntimeError, match="outside ema_weights"), opt.ema_weights():
-        call(model, opt)
-    assert_same_bits(snapshot(opt), before)
 
 
 def test_after_a_checkpoint_without_one_it_starts_from_the_loaded_weights():

@@ -7,7 +7,6 @@ import mpt
 from tests.helpers import (
     BF16,
     FP16,
-    INF,
     NAN,
     assert_equal,
     assert_same_bits,
@@ -274,21 +273,22 @@ def test_a_gradient_on_another_device_than_its_weight_is_refused(device):
         opt.step()
 
 
-@pytest.mark.parametrize(
-    ("option", "value"),
-    [
-        ("init_scale", 0.0),
-        ("init_scale", INF),
-        ("init_scale", NAN),
-        ("growth_factor", 1.0),
-        ("backoff_factor", 1.0),
-        ("backoff_factor", 0.0),
-        ("growth_interval", 0),
-        ("hysteresis", 0),
-        ("min_scale", 0.0),
-        ("max_scale", 0.5),
-    ],
-)
-def test_a_bad_scaler_setting_is_refused(option, value):
-    with pytest.raises(ValueError, match=option):
-        mpt.LossScaler(**{option: value})
+@pytest.mark.parametrize("view", [lambda flat: flat[16:20], lambda flat: flat[:8:2]], ids=["offset", "strided"])
+def test_a_gradient_whose_bucket_was_freed_is_an_error(view):
+    p, flat = parameter([1.0] * 4, "cpu"), torch.ones(64)
+    p.grad = view(flat)
+    (opt := mpt.SGD([p], lr=0.5)).step()
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"gradient of parameter 0 .* freed"):
+        opt.step()
+    assert_equal(p, 0.5)
+
+
+def test_a_refused_step_keeps_the_last_norm():
+    p, q = parameter([0.0], "cpu", grad=5.0), parameter([0.0], "cpu", grad=1.0)
+    (opt := mpt.Adam([p])).step()
+    opt.add_param_group({"params": [q]})
+    opt.state[q]["exp_avg"] = torch.ones(7)
+    with pytest.raises(ValueError, match="exp_avg"):
+        opt.step()
+    assert opt.grad_norm == 5

@@ -1,0 +1,107 @@
+"""`state_dtype=torch.int8`: how near its moments and steps come to fp32's."""
+
+import pytest
+import torch
+
+import mpt
+from tests.helpers import parameter
+from tests.rules import Centered, optimizer_class
+from tools.step_error import ELEMENTS, ORDINARY, STREAMS
+
+INT8 = torch.int8
+
+
+def ademamix(w, g, state, hp, step):
+    state.fast = 0.9 * state.fast + 0.1 * g
+    state.slow = 0.999 * state.slow + 0.001 * g
+    state.square = 0.99 * state.square + 0.01 * g * g
+    return w - hp.lr * (state.fast + 5 * state.slow) / (state.square.sqrt() + 1e-8)
+
+
+def adamax(w, g, state, hp, step):
+    state.mean = 0.9 * state.mean + 0.1 * g
+    state.peak = torch.maximum(0.999 * state.peak, g.abs())
+    return w - hp.lr * state.mean / (state.peak + 1e-8)
+
+
+RULES = {
+    "SGD": (mpt.SGD, {"momentum": 0.9}),
+    "Lion": (mpt.Lion, {}),
+    "Lamb": (mpt.Lamb, {}),
+    "RMSprop": (mpt.RMSprop, {}),
+    "reduction": (Centered, {}),
+    "AdEMAMix": (optimizer_class(ademamix, ["fast", "slow"], ["square"], lr=1.0), {}),
+    "Adamax": (optimizer_class(adamax, ["mean"], ["peak"], lr=1.0), {}),
+}
+
+
+def steps(kind, stream, count, **options):
+    """The later half of the steps with fp32 moments and with 8-bit ones, where the gradient is no outlier."""
+    params = [parameter(torch.zeros(ELEMENTS), "cpu") for _ in range(2)]
+    opt = kind([{"params": params[:1]}, {"params": params[1:], "state_dtype": INT8}], lr=1.0, **options)
+    taken = []
+    for t in range(count):
+        params[0].grad = params[1].grad = torch.randn(ELEMENTS) * stream(t)
+        for p in params:
+            p.data.zero_()
+        opt.step()
+        taken.append(torch.stack(params).detach()[:, ORDINARY])
+    return torch.stack(taken[count // 2 :], 1).double()
+
+
+def stepped(grad, kind=mpt.AdamW, **options):
+    p = parameter(torch.zeros_like(grad), "cpu", grad=grad)
+    opt, reader = kind([p], state_dtype=INT8, **options), kind([p], **options)
+    opt.step()
+    reader.load_state_dict(opt.state_dict())
+    return reader.state[p]
+
+
+@pytest.mark.parametrize("name", [name for name in STREAMS if "six decades" not in name])
+def test_adams_step_is_near_fp32s(name):
+    exact, coded = steps(mpt.AdamW, lambda t: STREAMS[name](5 * t), 800)  # spike and fall come five times sooner
+    assert (coded - exact).norm() / exact.norm() <= (0.05 if name == "one scale" else 0.15)
+    assert coded.norm() / exact.norm() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_outliers_leave_every_rule_its_size_and_direction(name):
+    kind, options = RULES[name]
+    exact, coded = steps(kind, STREAMS["1 in 32 is 1000x"], 40, **options)
+    assert (exact.sign() == coded.sign()).double().mean() > 0.9
+    assert coded.norm() / exact.norm() == pytest.approx(1, abs=0.05)
+
+
+def test_a_slow_average_does_not_freeze():
+    exact, coded = steps(mpt.AdamW, lambda t: 1.0 if t < 50 else 0.0, 800, betas=(0.999, 0.999))
+    assert coded[-1].norm() / exact[-1].norm() == pytest.approx(1, abs=0.05)
+
+
+def test_only_zero_is_stored_as_a_zero_square():
+    grad = 10 ** (torch.rand(ELEMENTS) * 30 - 15) * (torch.rand(ELEMENTS) < 0.8)
+    state = stepped(grad)
+    assert torch.equal(state["exp_avg_sq"] == 0, grad == 0)
+    assert not state["exp_avg"][grad == 0].any()
+
+
+@pytest.mark.parametrize(("name", "key"), [("SGD", "momentum_buffer"), ("Lion", "exp_avg")])
+def test_small_elements_keep_their_signs(name, key):
+    grad = torch.randn(ELEMENTS) * torch.where(ORDINARY, 1e-6, 1e6)
+    assert torch.equal(stepped(grad, RULES[name][0], **RULES[name][1])[key].sign(), grad.sign())
+
+
+@pytest.mark.parametrize("bad", [torch.inf, torch.nan, 1e30])
+def test_a_wild_gradient_leaves_its_neighbours_usable(bad):
+    state = stepped(torch.where(ORDINARY, 1.0, bad), skip_nonfinite=False)
+    torch.testing.assert_close(state["exp_avg"][ORDINARY], torch.full((ELEMENTS,), 0.1)[ORDINARY], rtol=0.05, atol=0)
+    assert ((state["exp_avg_sq"][ORDINARY] / 1e-3).log2().abs() <= 1).all()  # the coarsest code has a step a binade
+
+
+def test_rounding_is_unbiased():
+    """Every block holds the same gradients, so the blocks' mean is the rounding's expectation."""
+    block = 10 ** torch.linspace(-1, 1, 32)
+    state = stepped(block.repeat(1 << 14))
+    for key, exact in (("exp_avg", 0.1 * block), ("exp_avg_sq", 1e-3 * block**2)):
+        stored = state[key].view(-1, 32).double()
+        assert stored.std(0).count_nonzero() > 16
+        assert ((stored.mean(0) - exact).abs() <= 5 * stored.std(0) / 128 + 1e-6 * exact).all()
