@@ -31,6 +31,58 @@ class Centered(mpt.Optimizer):
         return w - hp.lr * u / (u.norm() + step)
 
 
+class NormalisedMuon(mpt.Muon):
+    """A reduction after the matrix function."""
+
+    @staticmethod
+    def rule(w, g, state, hp, step):
+        update = mpt.Muon.rule(w, g, state, hp, step) - w
+        return w + hp.lr * update / update.norm()
+
+
+class CoupledMuon(mpt.Muon):
+    """The matrix depends on the weight."""
+
+    @staticmethod
+    def rule(w, g, state, hp, step):
+        return mpt.Muon.rule(w, g + 0.5 * w, state, hp, step)
+
+
+class DoubleMuon(mpt.Muon):
+    """The second matrix depends on the result for the first."""
+
+    @staticmethod
+    def rule(w, g, state, hp, step):
+        halfway = mpt.Muon.rule(w, g, state, hp, step)
+        return mpt.Muon.rule(halfway, g + halfway, state, hp, step)
+
+
+class BorrowedMuon(mpt.Optimizer):
+    """Muon's rule, without its class."""
+
+    hyperparameters: ClassVar = dict(mpt.Muon.hyperparameters)
+    moments = mpt.Muon.moments
+    rule = staticmethod(mpt.Muon.rule)
+
+
+MUON_VARIANTS = (NormalisedMuon, CoupledMuon, DoubleMuon, BorrowedMuon)
+
+
+def assert_steps_as_on_plain_tensors(opt, place=lambda grad, p: grad.to(p.device), whole=torch.Tensor.cpu):
+    """For a rule with Muon's iteration, step by step and as a share of the update. With shards, `place` cuts a
+    gradient like its parameter, and `whole` gathers a tensor."""
+    params, (group,) = parameters_of(opt), opt.param_groups
+    states = [SimpleNamespace(momentum_buffer=torch.zeros(p.shape)) for p in params]
+    for step in (1, 2):
+        starts, grads = [whole(p.detach()).clone() for p in params], [torch.randn(p.shape) for p in params]
+        for p, grad in zip(params, grads, strict=True):
+            p.grad = place(grad, p)
+        opt.step()
+        for p, start, grad, state in zip(params, starts, grads, states, strict=True):
+            expected = opt.rule(start, grad, state, SimpleNamespace(**group), step)
+            assert (whole(p.detach()) - expected).norm() < MUON_TOLERANCE * (expected - start).norm()
+
+
 class PlainRule(torch.optim.Optimizer):
     """A torch optimizer that runs the rule of `kind` on plain tensors, in the parameters' dtype."""
 

@@ -254,3 +254,19 @@ def test_checkpoints_may_be_loaded_before_the_cast(dtype):
     (resumed_opt := mpt.AdamW(resumed.parameters())).load_state_dict(through_a_file(opt.state_dict()))
     mpt.cast_model(resumed, dtype, optimizer=resumed_opt)
     assert_equal(resumed_opt.master_weights(resumed.weight), opt.master_weights(model.weight))
+
+
+@pytest.mark.parametrize(("dtype", "master"), [(BF16, "split"), (BF16, "fp32"), (FP16, "fp32")])
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_run_resumes_from_a_checkpoint_saved_just_after_a_cast_to_fp32(dtype, master, frozen):
+    model = mpt.cast_model(nn.Linear(4, 4), dtype)
+    train(opt := mpt.AdamW(model.parameters(), master=master), 1, 2)
+    opt.zero_grad()
+    model.weight.requires_grad_(not frozen)
+    mpt.cast_model(model, FP32, optimizer=opt)
+    (other := nn.Linear(4, 4)).load_state_dict(model.state_dict())
+    (resumed := mpt.AdamW(other.parameters(), master=master)).load_state_dict(through_a_file(opt.state_dict()))
+    model.weight.requires_grad_()
+    for each in (opt, resumed):
+        train(each, 3)
+    assert_same_state(other, model)

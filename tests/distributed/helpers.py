@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from collections import Counter
 
 import pytest
@@ -58,6 +59,17 @@ def rank_zero_first():
     yield
     if dist.is_initialized() and dist.get_rank() == 0:
         dist.barrier()
+
+
+@contextlib.contextmanager
+def frozen_heap(frozen=True):
+    """`gc.freeze()`, which training scripts call to shorten collections, hides all objects so far from `gc`."""
+    if frozen:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def assert_ranks_agree(*tensors):

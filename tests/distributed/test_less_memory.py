@@ -5,9 +5,19 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import mpt
-from tests.distributed.helpers import assert_ranks_agree, batch, fit, net, on_ranks, whole
+from tests.distributed.helpers import (
+    assert_ranks_agree,
+    batch,
+    fit,
+    frozen_heap,
+    gathered,
+    net,
+    on_ranks,
+    parallelize,
+    whole,
+)
 from tests.distributed.test_checkpoints import load, start, state_of
-from tests.helpers import BF16, assert_equal
+from tests.helpers import BF16, assert_equal, assert_same_bits, snapshot
 
 LEAN = {"master": "none", "state_dtype": torch.int8}
 
@@ -51,3 +61,31 @@ def test_8_bit_moments_load_from_uneven_shards_into_fewer(ranks, tmp_path):
                 assert (whole(own[key]) - expected).norm() <= 0.05 * expected.norm()
         fit(other, resumed, data, range(2, 3))
         assert not resumed.step_skipped
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("order", ["wrapped-first", "optimizer-first"])
+def test_ddp_refuses_updates_in_backward_before_any_write_on_a_frozen_heap(ranks, order):
+    inner = net()
+    opt = mpt.AdamW(inner.parameters()) if order == "optimizer-first" else None
+    model = torch.nn.parallel.DistributedDataParallel(inner)
+    opt = opt or mpt.AdamW(model.parameters())
+    before = snapshot(opt)
+    with frozen_heap():
+        loss = model(batch(0, torch.distributed.get_rank(), ranks))
+        with pytest.raises(RuntimeError, match="DistributedDataParallel"), opt.in_backward():
+            loss.backward()
+    assert_same_bits(snapshot(opt), before)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", [None, "fsdp"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_without_ddp_updates_in_backward_have_the_bits_of_an_ordinary_step(ranks, kind, frozen):
+    model, twin = net(), net()
+    data, _ = (parallelize(each, kind) if kind else batch for each in (model, twin))
+    opt, ordinary = mpt.AdamW(model.parameters()), mpt.AdamW(twin.parameters())
+    with frozen_heap(frozen), opt.in_backward():
+        model(data(0)).backward()
+    fit(twin, ordinary, data, [0])
+    assert_same_bits(gathered(opt), gathered(ordinary))

@@ -23,6 +23,7 @@ from tests.distributed.helpers import (
     whole,
 )
 from tests.helpers import BF16, assert_same_bits
+from tests.rules import MUON_VARIANTS, assert_steps_as_on_plain_tensors
 
 
 def muon(model):
@@ -100,3 +101,13 @@ def test_matrices_are_sent_only_if_they_are_cut(ranks, kind, dim, is_sent):
     own, expected, calls = step_beside_one_process([(3, 7, 5), (1, 7, 5)], dim, matrices=kind)
     assert_each_went_to_one_rank(own, expected)
     assert any("allreduce" not in str(call) for call in calls) == is_sent
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", MUON_VARIANTS)
+def test_a_rule_built_on_muons_does_on_shards_what_it_does_on_plain_tensors(ranks, kind):
+    def cut(values, _=None):
+        return spread(values, line(), Shard(0))
+
+    params = [nn.Parameter(cut(torch.randn(shape))) for shape in ((13, 20), (13, 20), (1, 7))]
+    assert_steps_as_on_plain_tensors(kind(params, lr=0.1), cut, whole)

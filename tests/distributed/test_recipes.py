@@ -14,6 +14,7 @@ from tests.distributed.helpers import (
     assert_close,
     batch,
     fit,
+    frozen_heap,
     net,
     on_ranks,
     parallelize,
@@ -64,12 +65,13 @@ def test_fsdp_has_the_norms_and_weights_of_one_process(ranks, make):
 
 
 @on_ranks(2)
-def test_fsdp_evaluates_the_averages_and_then_the_weights_again(ranks):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_fsdp_evaluates_the_averages_and_then_the_weights_again(ranks, frozen):
     model, alone = net(BF16), net(BF16)
     data, opt = parallelize(model, "fsdp"), averaging(model.parameters())
     fit(model, opt, data, range(2))
     alone.load_state_dict({key: whole(value) for key, value in opt.master_state_dict(model, ema=True).items()})
-    with torch.no_grad():
+    with torch.no_grad(), frozen_heap(frozen):
         before = model(batch(0))  # leaves the weights gathered
         with opt.ema_weights():
             assert model(batch(0)) == alone(batch(0)) != before

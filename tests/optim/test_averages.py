@@ -1,16 +1,21 @@
 """`ema_decay`: the average within the update, and the ways to read it."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import mpt
+from tests.contracts import routes
 from tests.helpers import (
     BF16,
     INF,
     assert_equal,
     assert_same_bits,
     assert_ulps,
+    cases,
     clones,
+    parameter,
     parameters_of,
     random_parameters,
     set_grad,
@@ -114,3 +119,94 @@ def test_refusals():
         pass
     with pytest.raises(RuntimeError, match="keeps no averages"):
         averages(model, opt)
+
+
+def test_it_goes_on_when_a_count_restarts():
+    """SGD counts its steps anew once it has a momentum."""
+    model = torch.nn.ParameterList(random_parameters("cpu"))
+    opt = mpt.SGD(model.parameters(), lr=0.1, ema_decay=0.75)
+    train(opt, 0, 1)
+    before, opt.param_groups[0]["momentum"] = averages(model, opt), 0.5
+    train(opt, 2)
+    expected = [0.75 * old.double() + 0.25 * new.double() for old, new in zip(before, masters(opt), strict=True)]
+    assert_averages(model, opt, expected, 1)
+
+
+# Where it starts
+
+
+def skip_a_step(opt):
+    """Which makes the state, and does not count."""
+    for p in parameters_of(opt):
+        set_grad(p, INF)
+    opt.step()
+    opt.zero_grad()
+
+
+def set_each_master(model, opt, values):
+    for p, value in zip(model, values.values(), strict=True):
+        opt.set_master_weights(p, value)
+
+
+@cases("source", {"torch": torch.optim.AdamW, "mpt": mpt.AdamW})
+@pytest.mark.parametrize("order", ["state-first", "weights-first"])
+@cases(
+    "load_weights",
+    {
+        "load_master_state_dict": lambda model, opt, values: opt.load_master_state_dict(model, values),
+        "load_state_dict": lambda model, opt, values: model.load_state_dict(values),
+        "set_master_weights": set_each_master,
+    },
+)
+def test_it_starts_from_loaded_weights_by_any_route(source, order, load_weights):
+    trained = torch.nn.ParameterList(random_parameters("cpu"))
+    train(saver := source(trained.parameters()), 0, 1)
+    model, opt = averaged(ema_decay=0.999)
+    if order == "weights-first":
+        load_weights(model, opt, trained.state_dict())
+    opt.load_state_dict(through_a_file(saver.state_dict()))
+    if order == "state-first":
+        load_weights(model, opt, trained.state_dict())
+    assert_averages(model, opt, train_beside_float64(opt, 0.999, [2]), 1)
+
+
+def as_run(model, opt):
+    return SimpleNamespace(model=model, opt=opt, scaler=None)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+def test_it_starts_from_the_weights_of_a_distributed_checkpoint_without_averages(tmp_path):
+    from torch.distributed.checkpoint import DefaultLoadPlanner
+
+    saver, (model, opt) = as_run(*averaged(ema_decay=None)), averaged(ema_decay=0.999)
+    train(saver.opt, 0, 1)
+    saver.opt.zero_grad()
+    planner = DefaultLoadPlanner(allow_partial_load=True)
+    routes.distributed_checkpoint(saver, tmp_path, into=as_run(model, opt), planner=planner)
+    assert_equal(masters(opt)[0], masters(saver.opt)[0])
+    assert_averages(model, opt, train_beside_float64(opt, 0.999, [2]), 1)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+def test_one_that_has_not_started_passes_through_a_distributed_checkpoint_as_nan(tmp_path):
+    saver, (model, opt) = as_run(*averaged()), averaged()
+    skip_a_step(saver.opt)
+    exported = routes.get_state(saver)["opt"]["state"].values()
+    assert [bool(entry["ema"].isnan().all()) for entry in exported] == [True, True]
+    routes.distributed_checkpoint(saver, tmp_path, into=as_run(model, opt))
+    model[0].data.fill_(3.0)
+    assert_averages(model, opt, train_beside_float64(opt, 0.75, [0]), 1)
+
+
+@pytest.mark.parametrize("how", ["assigned", "assigned-after-a-skip", "edited-after-a-skip"])
+def test_one_that_the_user_set_before_the_first_step_is_kept(how):
+    p = parameter([1.0], "cpu", BF16)
+    opt = mpt.AdamW([p], lr=0, ema_decay=0.9)
+    if how != "assigned":
+        skip_a_step(opt)
+    if how == "edited-after-a-skip":
+        opt.state[p]["ema"].fill_(5.0)
+    else:
+        opt.state[p]["ema"] = torch.full((1,), 5.0)
+    train(opt, 0)
+    assert_ulps(opt.state[p]["ema"], 4.6, 1)

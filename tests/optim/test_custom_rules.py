@@ -9,14 +9,16 @@ from tests.engine.test_plan import Graph
 from tests.helpers import (
     FP16,
     INF,
+    assert_equal,
     assert_same_bits,
     clones,
     parameter,
     random_parameters,
     set_random_grads,
     snapshot,
+    train,
 )
-from tests.rules import Centered, Eager
+from tests.rules import Centered, Eager, optimizer_class
 
 
 @pytest.mark.backends("cpu", "emulator", "cuda")
@@ -131,3 +133,46 @@ def test_one_number_kept_in_state_is_averaged_and_never_summed():
     for read in (torch.sum, torch.norm):
         with pytest.raises(TypeError, match=r"read it back with mean\(\)"):
             build(read)
+
+
+def rule_without_source(result):
+    """As in a notebook or a generated module, where no file has its lines."""
+    scope = {"torch": torch}
+    exec(f"def rule(w, g, state, hp, step):\n    return {result}", scope)
+    return optimizer_class(scope["rule"], lr=0.5)
+
+
+@pytest.mark.parametrize(
+    "condition", ["isinstance(hp.lr, float)", "isinstance(step, int)", "not isinstance(hp.lr, torch.Tensor)"]
+)
+def test_a_rule_without_source_sees_numbers_as_numbers(condition):
+    p = parameter([1.0], "cpu", grad=1.0)
+    rule_without_source(f"w - hp.lr * g if {condition} else w + hp.lr * g")([p]).step()
+    assert_equal(p, 0.5)
+
+
+def test_a_rule_without_source_is_refused_if_it_asks_for_a_tensors_class():
+    with pytest.raises(TypeError, match=r"torch\.is_tensor\(x\)"):
+        rule_without_source("w - g if isinstance(g, torch.Tensor) else w + g")(random_parameters("cpu"))
+
+
+def test_a_rule_may_treat_numbers_as_tensors_and_tensors_as_numbers():
+    """Plain torch would refuse each of these factors."""
+    factors = "step.clamp(max=2) * hp.lr.square() * torch.where(step > 1, 2.0, 1.0) * g.maximum(0.0)"
+    p = parameter([0.0, 0.0], "cpu", grad=[1.0, -1.0])
+    opt = rule_without_source(f"w - {factors}")([p])
+    for _ in range(3):
+        opt.step()
+    assert_equal(p, [-0.25 * (1 + 4 + 4), 0.0])
+
+
+@pytest.mark.parametrize("base", [mpt.SGD, mpt.Adam, mpt.AdamW, mpt.Lamb, mpt.Lion, mpt.RMSprop, mpt.Muon])
+def test_a_subclass_of_a_built_in_optimizer_may_declare_other_defaults(base):
+    kind = type("Bold", (base,), {"hyperparameters": base.hyperparameters | {"lr": 0.5, "weight_decay": 0.25}})
+    params = random_parameters("cpu", shapes=[(5, 7)])
+    opt, expected = kind(params), base(clones(params), lr=0.5, weight_decay=0.25)
+    for each in (opt, expected):
+        train(each, 0)
+    assert_same_bits(snapshot(opt), snapshot(expected))
+    for rate in (0.125, base.hyperparameters["lr"]):  # an argument wins, even if it is the base's default
+        assert [kind(params, rate).defaults["lr"], kind(params, lr=rate).defaults["lr"]] == [rate, rate]

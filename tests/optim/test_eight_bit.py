@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import mpt
-from tests.helpers import BF16, FP32, assert_same_bits, parameter, snapshot, through_a_file, train
+from tests.contracts import runs
+from tests.contracts.table import TABLE, each_of
+from tests.helpers import BF16, FP32, assert_equal, assert_same_bits, cases, parameter, snapshot, through_a_file, train
 
 INT8 = torch.int8
 
@@ -80,7 +82,7 @@ def test_a_moment_may_be_set_in_fp32_or_reset_by_its_codes():
     opt.zero_grad(set_to_none=False)
     opt.step()
     for p in (first, second):
-        assert "exp_avg" not in opt.state[p]
+        assert not opt.state[p]["exp_avg"].any()
         assert not opt.state[p]["exp_avg_codes"].any()
         assert opt.state[p]["exp_avg_sq_codes"].all()
 
@@ -136,3 +138,70 @@ def test_torchs_checkpoint_is_encoded():
         assert "exp_avg_codes" in opt.state[p]
         for key in ("exp_avg", "exp_avg_sq"):
             assert (reader.state[p][key] - theirs.state[p][key]).norm() < 0.03 * theirs.state[p][key].norm()
+
+
+# torch's keys in the live state
+
+
+@cases(
+    ("kind", "options", "names"),
+    {
+        "AdamW": (mpt.AdamW, {}, ("exp_avg", "exp_avg_sq")),
+        "SGD": (mpt.SGD, {"momentum": 0.9}, ("momentum_buffer",)),
+        "RMSprop": (mpt.RMSprop, {}, ("square_avg",)),
+    },
+)
+def test_torchs_keys_are_listed_beside_the_codes_and_decode_when_read(kind, options, names):
+    opt, reader = start(kind=kind, **options), start(kind=kind, state_dtype=FP32, **options)
+    for seed in (1, 2):
+        train(opt, seed)
+        reader.load_state_dict(opt.state_dict())
+        for p, twin in zip(weights(opt), weights(reader), strict=True):
+            for name in names:
+                assert {name, f"{name}_codes"} <= set(opt.state[p])
+                assert (opt.state[p][name].dtype, opt.state[p][name].shape) == (FP32, p.shape)
+                assert_equal(opt.state[p][name], reader.state[twin][name])
+
+
+def test_a_checkpoint_holds_the_codes_alone():
+    train(opt := start(), 1)
+    stored = {"exp_avg_codes", "exp_avg_over_exp_avg_sq_headers", "exp_avg_sq_codes", "exp_avg_sq_square_headers"}
+    assert opt.state_dict()["state"][3].keys() == {"step", *stored}
+    assert stored <= opt.state[weights(opt)[3]].keys()
+
+
+@pytest.mark.parametrize("name", ["exp_avg", "exp_avg_sq"])
+@cases(
+    "edit",
+    {
+        "mul_": lambda moment: moment.mul_(4),
+        "copy_": lambda moment: moment.copy_(moment.flip(0)),
+        "slice": lambda moment: moment[2:5].mul_(4),
+        "setitem": lambda moment: moment.__setitem__((slice(None), 3), moment.abs().mean().item()),
+    },
+)
+def test_a_write_in_place_is_encoded_and_spares_the_other_moment(name, edit):
+    train(opt := start(), 1, 2, 3)
+    expected = {key: moments(opt)[f"{key} of parameter 3"] for key in ("exp_avg", "exp_avg_sq")}
+    edit(expected[name])
+    edit(opt.state[weights(opt)[3]][name])
+    for key, exact in expected.items():
+        assert (moments(opt)[f"{key} of parameter 3"] - exact).norm() < 0.03 * exact.norm()  # as for a checkpoint
+
+
+@each_of([row for row in TABLE if row.state == "int8" and row.entry != "Context"])
+@cases(
+    "offload",
+    {
+        "clone": torch.clone,
+        "to": lambda value: value.to("cpu", copy=True),
+        "there-and-back": lambda value: value.detach().to("cpu", copy=True).to(value.device, copy=True),
+    },
+)
+def test_an_offloader_that_replaces_every_value_changes_no_bit(row, offload):
+    run, undisturbed = runs.start(row), runs.start(row).train(0, 1, 2)
+    for seed in range(3):
+        for state in run.train(seed).opt.state.values():
+            for key, value in state.items():
+                state[key] = offload(value)
+    assert_same_bits(run.snapshot(), undisturbed.snapshot())

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mpt
-from tests.helpers import parameter
+from tests.helpers import BF16, FP32, assert_equal, cases, clones, parameter
 from tests.rules import Centered, optimizer_class
 from tools.step_error import ELEMENTS, ORDINARY, STREAMS
 
@@ -105,3 +105,82 @@ def test_rounding_is_unbiased():
         stored = state[key].view(-1, 32).double()
         assert stored.std(0).count_nonzero() > 16
         assert ((stored.mean(0) - exact).abs() <= 5 * stored.std(0) / 128 + 1e-6 * exact).all()
+
+
+# State for which the usual codes are unsound
+
+
+def adopt(w, g, state, hp, step):
+    """Its momentum averages gradients that are already divided by the square's root."""
+    normalised = (g / state.exp_avg_sq.sqrt().clamp(min=1e-6)).clamp(-(step**0.25), step**0.25)
+    state.exp_avg = torch.where(step == 1, 0.0, 0.9 * state.exp_avg + 0.1 * normalised)
+    state.exp_avg_sq = torch.where(step == 1, g * g, 0.99 * state.exp_avg_sq + 0.01 * g * g)
+    return w - hp.lr * state.exp_avg
+
+
+@cases(
+    ("kind", "options"),
+    {
+        "ADOPT": (optimizer_class(adopt, ["exp_avg"], ["exp_avg_sq"], lr=1.0), {}),
+        "RMSprop": (mpt.RMSprop, {"momentum": 0.9}),
+    },
+)
+def test_a_momentum_of_normalised_gradients_is_near_fp32s(kind, options):
+    scales = 10 ** (3 * torch.rand(ELEMENTS) - 1.5)
+    exact, coded = steps(kind, lambda t: scales, 200, **options)
+    assert (coded - exact).norm() / exact.norm() < 0.25
+
+
+def anchored(w, g, state, hp, step):
+    state.anchor = torch.where(step == 1, w, state.anchor)
+    return w - hp.lr * (g + 10 * (w - state.anchor))
+
+
+def schedule_free(w, g, state, hp, step):
+    state.z = torch.where(step == 1, w, state.z) - hp.lr * g
+    return w.lerp(state.z, 0.1)
+
+
+@cases(("rule", "name"), {"fixed": (anchored, "anchor"), "moving": (schedule_free, "z")})
+@cases("state_dtype", {"bf16": BF16, "int8": INT8})
+def test_a_copy_of_the_weight_stays_fp32(rule, name, state_dtype):
+    exact, narrow = params = clones([torch.randn(256)] * 2)
+    groups = [{"params": [exact]}, {"params": [narrow], "state_dtype": state_dtype}]
+    opt = optimizer_class(rule, [name], lr=1e-3)(groups)
+    for _ in range(20):
+        exact.grad = narrow.grad = torch.randn(256)
+        opt.step()
+    assert_equal(narrow, exact)
+    assert_equal(*(opt.state[p][name] for p in params))
+
+
+def test_muons_error_is_within_twice_that_of_bf16():
+    """The iteration raises small singular values to 1, and with them any noise in the momentum."""
+    size, dtypes = 64, (FP32, BF16, INT8)
+    params = clones([torch.zeros(size, size)] * 3)
+    groups = [{"params": [p], "state_dtype": dtype} for p, dtype in zip(params, dtypes, strict=True)]
+    opt = mpt.Muon(groups, lr=1.0, weight_decay=0)
+    left, right = (torch.linalg.qr(torch.randn(size, size)).Q for _ in range(2))
+    for _ in range(30):
+        grad = left * (1 + 0.1 * torch.randn(size)) / torch.arange(1, size + 1) @ right
+        for p in params:
+            p.data.zero_()
+            p.grad = grad
+        opt.step()
+    exact, in_bf16, in_int8 = params
+    assert (in_int8 - exact).norm() <= 2 * (in_bf16 - exact).norm()
+    assert opt.state[in_int8]["momentum_buffer"].dtype == BF16
+
+
+@pytest.mark.parametrize(("count", "beta2"), [(1500, 0.98), pytest.param(30_000, 0.999, marks=pytest.mark.slow)])
+def test_amsgrads_steps_keep_their_size(count, beta2):
+    """A running maximum would keep every rounding upwards. Both runs last 30 times as long as the squares remember."""
+    params = clones([torch.zeros(1024)] * 2)
+    groups = [{"params": params[:1]}, {"params": params[1:], "state_dtype": INT8}]
+    opt, scales = mpt.Adam(groups, lr=1.0, betas=(0.9, beta2), amsgrad=True), 10 ** (4 * torch.rand(1024) - 2)
+    for _ in range(count):
+        for p in params:
+            p.data.zero_()
+        params[0].grad = params[1].grad = torch.randn(1024) * scales
+        opt.step()
+    assert (params[1].norm() / params[0].norm()).item() == pytest.approx(1, abs=0.05)

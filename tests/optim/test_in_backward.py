@@ -1,14 +1,16 @@
 """`in_backward()` gives the bits of an ordinary step, or refuses."""
 
+import contextlib
 import sys
 import warnings
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
 import mpt
-from tests.helpers import BF16, FP32, assert_same_bits, snapshot
+from tests.helpers import BF16, FP32, assert_equal, assert_same_bits, snapshot
 
 
 def start(kind=mpt.AdamW, device="cpu", dtype=FP32, **options):
@@ -146,3 +148,48 @@ def test_the_work_is_linear_in_the_number_of_tensors():
         return len(events)
 
     assert 20 * 100 < lines_run(160) <= 8 * lines_run(20)
+
+
+# To those around it, a block is a step
+
+
+@pytest.mark.parametrize("overflows", [False, True])
+def test_a_step_that_follows_and_finds_no_gradients_keeps_the_blocks_results(overflows):
+    model, opt = start()
+    with opt.in_backward():
+        (plain(model) + model[2].bias.sum() * (torch.inf if overflows else 1.0)).backward()
+    before, norm = snapshot(opt), opt.grad_norm.clone()
+    assert norm > 0
+    opt.step()  # as a trainer does
+    assert_same_bits(snapshot(opt), before)
+    assert_equal(opt.grad_norm, norm)
+    assert (bool(opt.step_skipped), opt.skipped_steps) == (overflows, overflows)
+
+
+@pytest.mark.parametrize("scope", ["optimizer", "global"])
+def test_step_hooks_run_once_around_a_block(scope):
+    (model, opt), seen = start(), []
+
+    def hook(name):
+        return lambda optimizer, args, kwargs: seen.append(
+            (name, int(optimizer.state.get(model[0].bias, {}).get("step", 0)))
+        )
+
+    with contextlib.ExitStack() as stack:
+        is_global = scope == "global"
+        stack.enter_context(
+            (register_optimizer_step_pre_hook if is_global else opt.register_step_pre_hook)(hook("pre"))
+        )
+        stack.enter_context(
+            (register_optimizer_step_post_hook if is_global else opt.register_step_post_hook)(hook("post"))
+        )
+        with opt.in_backward():
+            plain(model).backward()
+        assert seen == [("pre", 0), ("post", 1)]
+        opt.step()
+        assert len(seen) == 2
+        with opt.in_backward():
+            plain(model).backward()
+        plain(model).backward()
+        opt.step()  # which has gradients, and so is a step of its own
+    assert seen[2:] == [("pre", 1), ("post", 2), ("pre", 2), ("post", 3)]

@@ -5,6 +5,7 @@ from collections import UserList
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import mpt
 from tests.helpers import (
@@ -18,7 +19,9 @@ from tests.helpers import (
     each_torch_namesake,
     host_logic,
     parameter,
+    parameters_of,
     random_parameters,
+    set_random_grads,
     snapshot,
     through_a_file,
     train,
@@ -124,3 +127,53 @@ def test_a_masters_checkpoint_leaves_other_fp32_weights_alone(device, dtype, mas
     (resumed := mpt.SGD([other])).load_state_dict(through_a_file(opt.state_dict()))
     resumed.step()
     assert_equal(other, 0.3)
+
+
+@each_torch_namesake
+@pytest.mark.parametrize("value", [torch.ones(5, 7), 3], ids=["tensor", "number"])
+def test_a_wrappers_key_in_the_state_of_a_frozen_parameter_loads(device, name, options, value):
+    """As Lookahead leaves one, for a parameter that has never stepped."""
+    frozen, trained = params = random_parameters(device)
+    twins = Twins(name, params, lr=0.1, **options)
+    frozen.requires_grad_(False)
+    set_random_grads([trained])
+    twins.step()
+    twins.ours.state[frozen]["slow_buffer"] = value
+    twins.ours.load_state_dict(through_a_file(twins.ours.state_dict()))
+    assert_equal(torch.as_tensor(twins.ours.state[frozen]["slow_buffer"]), torch.as_tensor(value))
+    frozen.requires_grad_()
+    twins.train()
+    twins.check()
+
+
+@each_torch_namesake
+@cases("numbers", {"floats": (float,), "floats-ints-and-bools": (float, int)})
+def test_a_checkpoint_whose_numbers_became_tensors_loads(device, name, options, numbers):
+    """As after a broadcast. The indices of the parameters are left, since torch needs them too."""
+    params = random_parameters(device)
+    opt, resumed = getattr(mpt, name)(params, lr=0.1, **options), getattr(mpt, name)(clones(params))
+    train(opt, 0)
+    saved = through_a_file(opt.state_dict())
+    for group in saved["param_groups"]:
+        settings = {key: value for key, value in group.items() if key != "params"}
+        group.update(tree_map_only(numbers, lambda number: torch.from_numpy(np.array(number)), settings))
+    resumed.load_state_dict(saved)
+    for p, saved_weight in zip(parameters_of(resumed), params, strict=True):
+        p.data.copy_(saved_weight)
+    for each in (opt, resumed):
+        train(each, 1)
+    assert_same_bits(snapshot(resumed), snapshot(opt))
+
+
+@cases("dtype", {"fp32": torch.float32, "bf16": BF16})
+@pytest.mark.parametrize("order", ["model-first", "optimizer-first"])
+def test_a_checkpoint_loads_into_lazy_modules(device, dtype, order):
+    model, lazy = torch.nn.Linear(3, 2, device=device, dtype=dtype), torch.nn.LazyLinear(2, device=device, dtype=dtype)
+    opt, resumed = mpt.AdamW(model.parameters()), mpt.AdamW(lazy.parameters())
+    train(opt, 0)
+    loads = [(lazy, model), (resumed, opt)]
+    for target, source in loads if order == "model-first" else reversed(loads):
+        target.load_state_dict(through_a_file(source.state_dict()))
+    for each in (opt, resumed):
+        train(each, 1)
+    assert_same_bits(snapshot(resumed), snapshot(opt))

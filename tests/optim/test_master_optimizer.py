@@ -84,7 +84,8 @@ def test_it_gives_the_results_of_fp32_weights(device, inner):
     train_both(opt, reference, *range(3))
     assert_follows(opt, reference)
     assert not torch.equal(opt.master_weights(params[0]), params[0].float())
-    torch.testing.assert_close([opt.state[p] for p in params], list(reference.state.values()), rtol=0, atol=0)
+    inner_state = [{key: value for key, value in opt.state[p].items() if key != "master"} for p in params]
+    torch.testing.assert_close(inner_state, list(reference.state.values()), rtol=0, atol=0)
 
 
 @cases("dtype", {"bf16": BF16, "fp32": FP32})
@@ -232,3 +233,19 @@ def test_refusals():
         opt.load_state_dict(saved)
     train_both(opt, reference, 0)
     assert_follows(opt, reference)
+
+
+@pytest.mark.parametrize("how", ["stepped", "loaded"])
+def test_the_state_lists_the_master_beside_the_inner_optimizers(how):
+    opt, reference = twins(torch.optim.AdamW)
+    assert not opt.state  # by which torch.distributed.checkpoint knows to make it
+    train_both(opt, reference, 0)
+    if how == "loaded":
+        saved, opt = (
+            through_a_file(opt.state_dict()),
+            mpt.MasterOptimizer(torch.optim.AdamW, clones(parameters_of(opt))),
+        )
+        opt.load_state_dict(saved)
+    for p, twin in zip(parameters_of(opt), parameters_of(reference), strict=True):
+        assert set(opt.state[p]) == {"master", *reference.state[twin]}
+        assert_equal(opt.state[p]["master"], twin)

@@ -29,7 +29,7 @@ from tests.helpers import (
     train,
     true_norm,
 )
-from tests.rules import MUON_TOLERANCE
+from tests.rules import MUON_TOLERANCE, MUON_VARIANTS, assert_steps_as_on_plain_tensors
 
 SHAPES = ((12, 20), (33, 9), (12, 20), (1, 7))
 
@@ -170,6 +170,12 @@ def test_in_backward_and_autocast_change_no_bit(device):
     assert_same_bits(snapshot(other), snapshot(opt))
 
 
+@pytest.mark.backends("cpu", "interpreter", "cuda")
+@pytest.mark.parametrize("kind", MUON_VARIANTS)
+def test_a_rule_built_on_muons_does_what_it_does_on_plain_tensors(device, kind):
+    assert_steps_as_on_plain_tensors(kind(random_parameters(device, FP32, SHAPES), lr=0.1))
+
+
 # AdamW groups
 
 
@@ -193,6 +199,39 @@ def test_an_adamw_group_has_adamws_defaults_unless_it_sets_them():
     groups = [{"params": [a], "use_muon": False}, {"params": [b], "use_muon": False, "betas": (0.5, 0.6), "eps": 0.1}]
     found = [(group["betas"], group["eps"]) for group in mpt.Muon(groups, eps=1e-3).param_groups]
     assert found == [((0.9, 0.999), 1e-8), ((0.5, 0.6), 0.1)]
+
+
+@cases(
+    "schedule",
+    {
+        "OneCycleLR": lambda opt: torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=10),
+        "CyclicLR": lambda opt: torch.optim.lr_scheduler.CyclicLR(opt, 0.01, 0.1, step_size_up=2),
+    },
+)
+def test_a_scheduler_cycles_the_first_beta_of_an_adamw_group(schedule):
+    params = mixed_parameters("cpu")
+    opt, adamw = mixed(params), mpt.AdamW(twins := clones(params[-1:]), weight_decay=0.1)
+    schedulers = [schedule(opt), schedule(adamw)]
+    for seed in range(4):
+        train(opt, seed)
+        twins[0].grad = params[-1].grad.clone()
+        adamw.step()
+        for scheduler in schedulers:
+            scheduler.step()
+    assert_same_bits(opt.state[params[-1]], adamw.state[twins[0]])
+
+
+@pytest.mark.parametrize("source", ["group", "checkpoint"])
+def test_without_such_a_scheduler_an_adamw_group_ignores_its_momentum(source):
+    params = mixed_parameters("cpu")
+    opt, expected = mixed(params), mixed(clones(params))
+    saved = through_a_file(opt.state_dict())
+    (opt.param_groups if source == "group" else saved["param_groups"])[1]["momentum"] = 0.5
+    if source == "checkpoint":
+        opt.load_state_dict(saved)
+    for each in (opt, expected):
+        train(each, 0, 1)
+    assert_same_bits(snapshot(opt), snapshot(expected))
 
 
 # Checkpoints

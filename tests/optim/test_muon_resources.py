@@ -1,6 +1,9 @@
 """What a step of Muon asks of torch: its operators and its memory."""
 
+import pytest
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import mpt
 from mpt.bench import memory
@@ -8,11 +11,14 @@ from mpt.optim import matrices
 from tests.helpers import (
     BF16,
     NAN,
+    assert_same_bits,
     cases,
     clones,
     host_logic,
+    parameters_of,
     random_parameters,
     set_random_grads,
+    snapshot,
     train,
 )
 
@@ -67,3 +73,67 @@ def test_temporary_memory_is_bounded(device, monkeypatch, shapes, largest):
         opt.step()
     state, tables = sum(6 * p.numel() for p in params), 1000 * len(params)
     assert usage.peak - usage.python_peak <= state + tables + 20 * bound + 4 * max(bound, largest)
+
+
+# Running out of memory
+
+PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "matmul"}
+
+
+def beside_an_adamw_group(device):
+    """With two shapes of matrix, and so two batches."""
+    vector, *rest = random_parameters(device, BF16, [(9,), (12, 20), (33, 9), (12, 20)])
+    return mpt.Muon([{"params": [vector], "use_muon": False}, {"params": rest}], lr=0.02)
+
+
+class OutOfMemory(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in PRODUCTS:
+            raise torch.OutOfMemoryError
+        return func(*args, **(kwargs or {}))
+
+
+@host_logic
+@pytest.mark.parametrize("earlier_steps", [0, 1])
+def test_running_out_of_memory_in_the_iteration_changes_nothing(device, earlier_steps):
+    opt, undisturbed = (torch.manual_seed(0) and beside_an_adamw_group(device) for _ in range(2))
+    train(opt, *range(earlier_steps))
+    before = snapshot(opt)
+    set_random_grads(parameters_of(opt))
+    with pytest.raises(torch.OutOfMemoryError), OutOfMemory():
+        opt.step()
+    assert_same_bits({key: value for key, value in snapshot(opt).items() if key in before}, before)
+    train(opt, earlier_steps)
+    train(undisturbed, *range(earlier_steps + 1))
+    assert_same_bits(snapshot(opt), snapshot(undisturbed))
+
+
+class LateAllocations(Operators):
+    """Lists the operators that return a new matrix once any of `watched` has changed."""
+
+    def __init__(self, watched):
+        super().__init__()
+        self.watched, self.late = [(tensor, tensor.clone()) for tensor in watched], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        def storages(values):
+            tensors = [value for value in tree_leaves(values) if torch.is_tensor(value)]
+            return {tensor.untyped_storage().data_ptr(): tensor.numel() for tensor in tensors}
+
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        given = storages((args, kwargs))
+        allocates = any(size >= 9 * 9 for address, size in storages(result).items() if address not in given)
+        if allocates and not all(torch.equal(*pair) for pair in self.watched):
+            self.late.append(func.__name__)
+        return result
+
+
+@host_logic
+def test_no_matrix_is_allocated_after_the_first_write(device):
+    train(opt := beside_an_adamw_group(device), 0)
+    set_random_grads(params := parameters_of(opt))
+    watched = [tensor.detach() for p in params for tensor in (p, *opt.state[p].values())]
+    with LateAllocations(watched) as seen:
+        opt.step()
+    assert PRODUCTS & {name.split(".")[0] for name in seen.names}
+    assert seen.late == []

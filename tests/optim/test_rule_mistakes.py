@@ -28,7 +28,6 @@ MISTAKES = {
     "g = 1 - (g > 0)": "torch.where(condition, 1.0, 0.0)",
     "g = (g > 0).float()": "torch.where(mask, 1.0, 0.0)",
     "g = math.sqrt(1 - hp.lr**step)": "x ** 0.5",
-    "g = g * isinstance(g, torch.Tensor)": "torch.is_tensor(x)",
     "g = round(step)": "make a count a constant",
     "for _ in range(hp.lr): pass": "make a count a constant",
     "g = np.sqrt(g)": "a rule may use",
@@ -62,6 +61,7 @@ MISTAKES = {
 }
 # Those of the rule as a whole, which are reported at its `def`.
 WHOLE_MISTAKES = {
+    "g = g * isinstance(g, torch.Tensor)": "torch.is_tensor(x)",
     "return": "return the new weight",
     "return w, state": "return the new weight",
     "return w.norm()": "return the new weight",

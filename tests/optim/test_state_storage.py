@@ -36,8 +36,10 @@ def test_growing_a_moment_is_refused_and_spares_its_neighbours(device):
     params, opt, reference = trained_pair(device)
     with pytest.raises(RuntimeError, match="not resizable"):
         opt.state[params[0]]["exp_avg"].resize_(48)
-    found, expected = snapshot(opt), snapshot(reference)
-    assert_same_bits(found, expected)
+    with pytest.raises(ValueError, match="exp_avg"):  # torch has set the new shape all the same
+        opt.step()
+    opt.state[params[0]]["exp_avg"].resize_(16)
+    assert_same_bits(snapshot(opt), snapshot(reference))
 
 
 @host_logic
