@@ -2,7 +2,7 @@
 
 import itertools
 import signal
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ import mpt
 from mpt.kernels.launches import HOST, Launch, Queue
 from tests.contracts.table import TABLE, each_of, find
 from tests.helpers import BF16, FP32, cases, parameter, parameters_of, set_grad
-from tests.interrupts import Scene, all_visits, check_interrupts, last_visits, step_of
+from tests.interrupts import Scene, all_visits, check_interrupts, last_visits, step_of, visits_of
 
 VALUES = torch.tensor([[1.1, -2.3], [3.7, 0.3]])
 _unseen_strides = itertools.count(5)
@@ -87,8 +87,13 @@ def step_that_converts_masters():
     return step(opt)
 
 
+@cache
+def checkpoint():
+    return adam(BF16, FP32, steps=2, lr=0.2).state_dict()
+
+
 def load():
-    opt, saved = adam(BF16, FP32), adam(BF16, FP32, steps=2, lr=0.2).state_dict()
+    opt, saved = adam(BF16, FP32), checkpoint()
     return Scene(partial(opt.load_state_dict, saved), partial(training_state, opt), then=opt.step)
 
 
@@ -120,66 +125,88 @@ def context_state(held):
     return listed(weights), held.loss_scaler.state_dict()
 
 
+@cache
+def context_checkpoint():
+    return context(64.0).state_dict()
+
+
 def context_load():
     held = context()
     then = partial(held.step, {"a": VALUES}, 0.25)
-    return Scene(partial(held.load_state_dict, context(64.0).state_dict()), partial(context_state, held), then)
+    return Scene(partial(held.load_state_dict, context_checkpoint()), partial(context_state, held), then)
 
 
-each_call = cases(
-    "build",
-    {
-        "clip_by_value_": partial(in_place, mpt.clip_by_value_),
-        "clip_by_value_-new-layout": partial(in_place, mpt.clip_by_value_, like_the_last=False),
-        "clip_by_global_norm_": partial(in_place, mpt.clip_by_global_norm_),
-        "unscale_": partial(in_place, partial(mpt.unscale_, scale=4.0)),
-        "clip_by_value": partial(copying, mpt.clip_by_value),
-        "clip_by_norm": partial(copying, mpt.clip_by_norm),
-        "first-step": partial(step_of, find("AdamW", "step"), earlier_steps=0),
-        "new-gradients": step_on_new_gradients,
-        "other-parameters": step_on_other_parameters,
-        "two-dtypes": lambda: step(adam(FP32, BF16)),
-        "strided-weight": lambda: step(adam(FP32, FP32, strided=True)),
-        "converted-masters": step_that_converts_masters,
-        "load_state_dict": load,
-        "scaler.unscale_": partial(scaled_iteration, call="unscale_", then=("step", "update")),
-        "scaler.update": partial(scaled_iteration, "step", call="update", then=("step", "update")),
-        "context.load_state_dict": context_load,
-    },
-)
-
-
-@each_call
-def test_an_interrupt_at_each_line(build):
-    check_interrupts(build, last_visits)
-
-
-@pytest.mark.slow
-@each_call
-def test_an_interrupt_at_each_visit_of_each_line(build):
-    check_interrupts(build, all_visits)
+CALLS = {
+    "clip_by_value_": partial(in_place, mpt.clip_by_value_),
+    "clip_by_value_-new-layout": partial(in_place, mpt.clip_by_value_, like_the_last=False),
+    "clip_by_global_norm_": partial(in_place, mpt.clip_by_global_norm_),
+    "unscale_": partial(in_place, partial(mpt.unscale_, scale=4.0)),
+    "clip_by_value": partial(copying, mpt.clip_by_value),
+    "clip_by_norm": partial(copying, mpt.clip_by_norm),
+    "new-gradients": step_on_new_gradients,
+    "other-parameters": step_on_other_parameters,
+    "two-dtypes": lambda: step(adam(FP32, BF16)),
+    "strided-weight": lambda: step(adam(FP32, FP32, strided=True)),
+    "converted-masters": step_that_converts_masters,
+    "load_state_dict": load,
+    "scaler.unscale_": partial(scaled_iteration, call="unscale_", then=("step", "update")),
+    "scaler.update": partial(scaled_iteration, "step", call="update", then=("step", "update")),
+    "context.load_state_dict": context_load,
+}
 
 
 # A step by each entry point, with reductions, with a matrix function, and with 8-bit state.
-EVERY_LINE = [
-    find("AdamW", "step"),
+ROWS = [
     find("AdamW", "in_backward"),
     find("AdamW", "Context"),
     find("Centered", "LossScaler"),
     find("Adam", "MasterOptimizer"),
     find("Muon", "step"),
 ]
+ORDINARY_STEPS = {
+    "first": partial(step_of, find("AdamW", "step"), earlier_steps=0),
+    "steady": partial(step_of, find("AdamW", "step")),
+}
 
 
-@each_of(TABLE, slow_unless_in=EVERY_LINE)
-def test_an_interrupt_at_each_line_of_a_step(row):
-    check_interrupts(partial(step_of, row), last_visits)
+@cache
+def lines_of_ordinary_steps():
+    for build in ORDINARY_STEPS.values():
+        build().call()  # compiles the kernels
+    return {line for build in ORDINARY_STEPS.values() for line in visits_of(build().call)}
+
+
+def beyond_an_ordinary_step(visits):
+    """Each line that an ordinary step does not reach, and one in eight of the others. The slow tests try them all."""
+    tried = lines_of_ordinary_steps()
+    return [(line, visit) for k, (line, visit) in enumerate(last_visits(visits)) if line not in tried or k % 8 == 0]
+
+
+@cases("build", ORDINARY_STEPS)
+def test_an_interrupt_at_each_line_of_an_ordinary_step(build):
+    check_interrupts(build, last_visits)
+
+
+@cases("build", CALLS)
+def test_an_interrupt_at_each_further_line_of_other_calls(build):
+    check_interrupts(build, beyond_an_ordinary_step)
+
+
+@each_of(ROWS)
+def test_an_interrupt_at_each_further_line_of_other_steps(row):
+    check_interrupts(partial(step_of, row), beyond_an_ordinary_step)
 
 
 @pytest.mark.slow
-@each_of(EVERY_LINE)
-def test_an_interrupt_at_each_visit_of_each_line_of_a_step(row):
-    check_interrupts(partial(step_of, row), all_visits)
+@cases("build", CALLS | ORDINARY_STEPS | {str(row): partial(step_of, row) for row in ROWS})
+def test_an_interrupt_at_each_visit_of_each_line(build):
+    check_interrupts(build, all_visits)
+
+
+@pytest.mark.slow
+@each_of([row for row in TABLE if row not in ROWS])
+def test_an_interrupt_at_each_line_for_the_rest_of_the_table(row):
+    check_interrupts(partial(step_of, row), last_visits)
 
 
 def test_a_real_signal_waits_for_the_last_launch():
