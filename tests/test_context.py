@@ -231,3 +231,9 @@ def test_reset_starts_again_and_close_frees_for_good():
     for call in (context.reset, context.__enter__, lambda: context.initialize(torch.ones(1))):
         with pytest.raises(RuntimeError, match="closed"):
             call()
+
+
+def test_a_weight_too_large_for_fp16_is_named():
+    with pytest.warns(UserWarning, match=r"\['b'\].*65504") as caught:
+        context_of(parameters={"a": torch.ones(1), "b": torch.tensor([1e5])})
+    assert caught[0].filename == __file__

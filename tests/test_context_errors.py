@@ -87,12 +87,6 @@ def test_bad_parameters_leave_it_uninitialized(parameters, error, message):
     assert not context.is_initialized
 
 
-def test_a_weight_too_large_for_fp16_is_named():
-    with pytest.warns(UserWarning, match=r"\['b'\].*65504") as caught:
-        context_of(parameters={"a": torch.ones(1), "b": torch.tensor([1e5])})
-    assert caught[0].filename == __file__
-
-
 @pytest.mark.parametrize(
     ("method", "arguments"),
     [

@@ -2,6 +2,8 @@
 
 import math
 
+import torch.distributed as dist
+
 from tests.contracts import routes
 from tests.contracts.oracle import Oracle
 from tests.contracts.runs import SHAPES, SKIP_GRAD_NORM, groups_of, start_with_ordinary_steps, tensors, whole
@@ -18,6 +20,15 @@ def follows_float64(run):
         oracle.check(run.values(decoded=True))
 
 
+def blamed(run):
+    """By any rank: each names only the parameters whose own shard was at fault."""
+    by_rank = [run.opt.nonfinite_parameters()]
+    if run.shard:
+        by_rank *= dist.get_world_size()
+        dist.all_gather_object(by_rank, by_rank[0])
+    return {list(SHAPES)[index] for indices in by_rank for index in indices}
+
+
 def take_a_bad_step(run, value, culprit):
     """Within `in_backward()` each parameter skips for itself, so there all are spoiled."""
     grads, scale = tensors(9), run.scaler and run.scaler.get_scale()
@@ -27,8 +38,7 @@ def take_a_bad_step(run, value, culprit):
     run.step(grads)
     assert bool(run.grad_norm.isfinite()) == math.isfinite(value)
     if run.row.entry != "Context":
-        blamed = [list(SHAPES)[index] for index in run.opt.nonfinite_parameters()]
-        assert blamed == ([] if math.isfinite(value) else culprits)
+        assert blamed(run) == set(() if math.isfinite(value) else culprits)
     if run.scaler:
         assert (run.scaler.get_scale() == scale / 2) == (not math.isfinite(value))
 
