@@ -8,6 +8,10 @@ import torch
 import mpt
 from tests.helpers import parameters_of, set_random_grads
 
+# One input that rounds to another bf16 number makes every product of Muon's iteration round otherwise. torch's own
+# result then moves by up to about 4%.
+MUON_TOLERANCE = 0.04
+
 
 def optimizer_class(rule, moments=(), squares=(), **hyperparameters):
     declared = {"hyperparameters": hyperparameters, "moments": tuple(moments), "squares": tuple(squares)}
@@ -25,6 +29,110 @@ class Centered(mpt.Optimizer):
         state.exp_avg = hp.beta * state.exp_avg + g
         u = state.exp_avg - 0.5 * state.exp_avg.mean() if hp.center else state.exp_avg
         return w - hp.lr * u / (u.norm() + step)
+
+
+class NormalisedMuon(mpt.Muon):
+    """A reduction after the matrix function."""
+
+    @staticmethod
+    def rule(w, g, state, hp, step):
+        update = mpt.Muon.rule(w, g, state, hp, step) - w
+        return w + hp.lr * update / update.norm()
+
+
+class CoupledMuon(mpt.Muon):
+    """The matrix depends on the weight."""
+
+    @staticmethod
+    def rule(w, g, state, hp, step):
+        return mpt.Muon.rule(w, g + 0.5 * w, state, hp, step)
+
+
+class DoubleMuon(mpt.Muon):
+    """The second matrix depends on the result for the first."""
+
+    @staticmethod
+    def rule(w, g, state, hp, step):
+        halfway = mpt.Muon.rule(w, g, state, hp, step)
+        return mpt.Muon.rule(halfway, g + halfway, state, hp, step)
+
+
+class BorrowedMuon(mpt.Optimizer):
+    """Muon's rule, without its class."""
+
+    hyperparameters: ClassVar = dict(mpt.Muon.hyperparameters)
+    moments = mpt.Muon.moments
+    rule = staticmethod(mpt.Muon.rule)
+
+
+MUON_VARIANTS = (NormalisedMuon, CoupledMuon, DoubleMuon, BorrowedMuon)
+
+
+def assert_steps_as_on_plain_tensors(opt, place=lambda grad, p: grad.to(p.device), whole=torch.Tensor.cpu):
+    """For a rule with Muon's iteration, step by step and as a share of the update. With shards, `place` cuts a
+    gradient like its parameter, and `whole` gathers a tensor."""
+    params, (group,) = parameters_of(opt), opt.param_groups
+    states = [SimpleNamespace(momentum_buffer=torch.zeros(p.shape)) for p in params]
+    for step in (1, 2):
+        starts, grads = [whole(p.detach()).clone() for p in params], [torch.randn(p.shape) for p in params]
+        for p, grad in zip(params, grads, strict=True):
+            p.grad = place(grad, p)
+        opt.step()
+        for p, start, grad, state in zip(params, starts, grads, states, strict=True):
+            expected = opt.rule(start, grad, state, SimpleNamespace(**group), step)
+            assert (whole(p.detach()) - expected).norm() < MUON_TOLERANCE * (expected - start).norm()
+
+
+class PlainRule(torch.optim.Optimizer):
+    """A torch optimizer that runs the rule of `kind` on plain tensors, in the parameters' dtype."""
+
+    kind: ClassVar[type[mpt.Optimizer]]
+
+    def __init__(self, params, **options):
+        super().__init__(params, {**self.kind.hyperparameters, "maximize": False, **options})
+
+    def rule_of(self, group):
+        return self.kind, group
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            kind, options = self.rule_of(group)
+            for p in (p for p in group["params"] if p.grad is not None):
+                state = self.state[p]
+                state["step"] = state.get("step", torch.zeros(())) + 1
+                zeros = torch.zeros_like(p)
+                moments = {key: state.get(key, zeros) for key in (*kind.moments, *kind.squares)}
+                moments, grad = SimpleNamespace(**moments), -p.grad if group["maximize"] else p.grad
+                p.copy_(kind.rule(p, grad, moments, SimpleNamespace(**options), int(state["step"])))
+                state.update({key: value for key, value in vars(moments).items() if value is not zeros})
+
+
+class PlainLamb(PlainRule):
+    kind = mpt.Lamb
+
+
+class PlainLion(PlainRule):
+    kind = mpt.Lion
+
+
+class PlainCentered(PlainRule):
+    kind = Centered
+
+
+class PlainMuon(PlainRule):
+    """torch's Muon has no groups under AdamW."""
+
+    kind = mpt.Muon
+
+    def rule_of(self, group):
+        return (self.kind, group) if group.get("use_muon", True) else (mpt.AdamW, mpt.AdamW.hyperparameters | group)
+
+
+def in_plain_torch(kind):
+    """The torch optimizer that does what this one of mpt's does: its namesake, or else its rule on plain tensors."""
+    plain = {each.kind: each for each in (PlainLamb, PlainLion, PlainCentered, PlainMuon)}
+    return plain.get(kind) or getattr(torch.optim, kind.__name__)
 
 
 class Eager:

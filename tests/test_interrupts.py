@@ -1,31 +1,20 @@
 """After Ctrl-C at any line, weights and state are all old or all new, and the next call is right."""
 
-import contextlib
 import itertools
-import linecache
 import signal
-from collections import Counter
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from functools import cache, partial
 
 import pytest
 import torch
 
 import mpt
 from mpt.kernels.launches import HOST, Launch, Queue
+from tests.contracts.table import TABLE, each_of, find
 from tests.helpers import BF16, FP32, cases, parameter, parameters_of, set_grad
-from tests.rules import Centered
-from tests.tracing import PACKAGE, lines_of, traced
+from tests.interrupts import Scene, all_visits, check_interrupts, last_visits, step_of, visits_of
 
 VALUES = torch.tensor([[1.1, -2.3], [3.7, 0.3]])
 _unseen_strides = itertools.count(5)
-
-
-class Scene(NamedTuple):
-    call: Callable
-    observe: Callable  # everything that the call may write, as plain values
-    then: Callable = lambda: None  # what a user does once the call has gone through
 
 
 def listed(tensors):
@@ -75,12 +64,6 @@ def step(opt):
     return Scene(opt.step, partial(training_state, opt))
 
 
-def step_with_reductions():
-    opt = Centered([parameter(VALUES, "cpu", grad=VALUES + 1)])
-    opt.step()
-    return step(opt)
-
-
 def step_on_new_gradients():
     opt = adam(BF16, BF16)
     old = [p.grad for p in parameters_of(opt)]
@@ -104,8 +87,13 @@ def step_that_converts_masters():
     return step(opt)
 
 
+@cache
+def checkpoint():
+    return adam(BF16, FP32, steps=2, lr=0.2).state_dict()
+
+
 def load():
-    opt, saved = adam(BF16, FP32), adam(BF16, FP32, steps=2, lr=0.2).state_dict()
+    opt, saved = adam(BF16, FP32), checkpoint()
     return Scene(partial(opt.load_state_dict, saved), partial(training_state, opt), then=opt.step)
 
 
@@ -137,104 +125,88 @@ def context_state(held):
     return listed(weights), held.loss_scaler.state_dict()
 
 
-def context_step():
-    held = context()
-    return Scene(partial(held.step, {"a": VALUES * 2, "b": VALUES * 3}, 0.25), partial(context_state, held))
+@cache
+def context_checkpoint():
+    return context(64.0).state_dict()
 
 
 def context_load():
     held = context()
     then = partial(held.step, {"a": VALUES}, 0.25)
-    return Scene(partial(held.load_state_dict, context(64.0).state_dict()), partial(context_state, held), then)
+    return Scene(partial(held.load_state_dict, context_checkpoint()), partial(context_state, held), then)
 
 
-each_call = cases(
-    "build",
-    {
-        "clip_by_value_": partial(in_place, mpt.clip_by_value_),
-        "clip_by_value_-new-layout": partial(in_place, mpt.clip_by_value_, like_the_last=False),
-        "clip_by_global_norm_": partial(in_place, mpt.clip_by_global_norm_),
-        "unscale_": partial(in_place, partial(mpt.unscale_, scale=4.0)),
-        "clip_by_value": partial(copying, mpt.clip_by_value),
-        "clip_by_norm": partial(copying, mpt.clip_by_norm),
-        "first-step": lambda: step(adam(BF16, BF16, steps=0)),
-        "steady-step": lambda: step(adam(BF16, BF16)),
-        "reductions": step_with_reductions,
-        "new-gradients": step_on_new_gradients,
-        "other-parameters": step_on_other_parameters,
-        "two-dtypes": lambda: step(adam(FP32, BF16)),
-        "strided-weight": lambda: step(adam(FP32, FP32, strided=True)),
-        "converted-masters": step_that_converts_masters,
-        "load_state_dict": load,
-        "scaler.unscale_": partial(scaled_iteration, call="unscale_", then=("step", "update")),
-        "scaler.step": partial(scaled_iteration, call="step", then=("update",)),
-        "scaler.update": partial(scaled_iteration, "step", call="update", then=("step", "update")),
-        "context.step": context_step,
-        "context.load_state_dict": context_load,
-    },
-)
+CALLS = {
+    "clip_by_value_": partial(in_place, mpt.clip_by_value_),
+    "clip_by_value_-new-layout": partial(in_place, mpt.clip_by_value_, like_the_last=False),
+    "clip_by_global_norm_": partial(in_place, mpt.clip_by_global_norm_),
+    "unscale_": partial(in_place, partial(mpt.unscale_, scale=4.0)),
+    "clip_by_value": partial(copying, mpt.clip_by_value),
+    "clip_by_norm": partial(copying, mpt.clip_by_norm),
+    "new-gradients": step_on_new_gradients,
+    "other-parameters": step_on_other_parameters,
+    "two-dtypes": lambda: step(adam(FP32, BF16)),
+    "strided-weight": lambda: step(adam(FP32, FP32, strided=True)),
+    "converted-masters": step_that_converts_masters,
+    "load_state_dict": load,
+    "scaler.unscale_": partial(scaled_iteration, call="unscale_", then=("step", "update")),
+    "scaler.update": partial(scaled_iteration, "step", call="update", then=("step", "update")),
+    "context.load_state_dict": context_load,
+}
 
 
-def carry_on(scene):
-    """What comes of making the call again. A scaler may refuse one that has gone through."""
-    try:
-        scene.call()
-    except RuntimeError as error:
-        if "update()" not in str(error):
-            raise
-    after_call = scene.observe()
-    scene.then()
-    return after_call, scene.observe()
+# A step by each entry point, with reductions, with a matrix function, and with 8-bit state.
+ROWS = [
+    find("AdamW", "in_backward"),
+    find("AdamW", "Context"),
+    find("Centered", "LossScaler"),
+    find("Adam", "MasterOptimizer"),
+    find("Muon", "step"),
+]
+ORDINARY_STEPS = {
+    "first": partial(step_of, find("AdamW", "step"), earlier_steps=0),
+    "steady": partial(step_of, find("AdamW", "step")),
+}
 
 
-def interrupt(call, line, visit):
-    visits = itertools.count(1)
-
-    def on_line(reached):
-        if reached == line and next(visits) == visit:
-            raise KeyboardInterrupt
-
-    with contextlib.suppress(KeyboardInterrupt):
-        traced(call, on_line)
+@cache
+def lines_of_ordinary_steps():
+    for build in ORDINARY_STEPS.values():
+        build().call()  # compiles the kernels
+    return {line for build in ORDINARY_STEPS.values() for line in visits_of(build().call)}
 
 
-def takes_signals(line):
-    """A tracer also stops between a `with` block and its exit, and at a bare `try`, where no signal is handled."""
-    return not linecache.getline(*line).lstrip().startswith(("with ", "try:"))
+def beyond_an_ordinary_step(visits):
+    """Each line that an ordinary step does not reach, and one in eight of the others. The slow tests try them all."""
+    tried = lines_of_ordinary_steps()
+    return [(line, visit) for k, (line, visit) in enumerate(last_visits(visits)) if line not in tried or k % 8 == 0]
 
 
-def check_interrupts(build, choose_visits):
-    carry_on(build())  # compiles the kernels
-    untouched, done = build(), build()
-    visits = Counter(filter(takes_signals, lines_of(done.call)))
-    old, new = untouched.observe(), done.observe()
-    after_old, after_new = carry_on(untouched), carry_on(done)
-    assert old != new
-
-    faults, stopped_early = [], 0
-    for line, count in visits.items():
-        for visit in choose_visits(count):
-            scene, place = build(), f"{line[0].removeprefix(PACKAGE)}:{line[1]}, visit {visit}"
-            interrupt(scene.call, line, visit)
-            found = scene.observe()
-            stopped_early += found == old
-            if found not in (old, new):
-                faults.append(f"{place}: neither old nor new")
-            elif carry_on(scene) != (after_old if found == old else after_new):
-                faults.append(f"{place}: the next call is wrong")
-    assert not faults, "\n".join(faults)
-    assert stopped_early
+@cases("build", ORDINARY_STEPS)
+def test_an_interrupt_at_each_line_of_an_ordinary_step(build):
+    check_interrupts(build, last_visits)
 
 
-@each_call
-def test_an_interrupt_at_each_line(build):
-    check_interrupts(build, lambda count: [count])  # in a loop, the last visit has the most work half done
+@cases("build", CALLS)
+def test_an_interrupt_at_each_further_line_of_other_calls(build):
+    check_interrupts(build, beyond_an_ordinary_step)
+
+
+@each_of(ROWS)
+def test_an_interrupt_at_each_further_line_of_other_steps(row):
+    check_interrupts(partial(step_of, row), beyond_an_ordinary_step)
 
 
 @pytest.mark.slow
-@each_call
+@cases("build", CALLS | ORDINARY_STEPS | {str(row): partial(step_of, row) for row in ROWS})
 def test_an_interrupt_at_each_visit_of_each_line(build):
-    check_interrupts(build, lambda count: range(1, count + 1))
+    check_interrupts(build, all_visits)
+
+
+@pytest.mark.slow
+@each_of([row for row in TABLE if row not in ROWS])
+def test_an_interrupt_at_each_line_for_the_rest_of_the_table(row):
+    check_interrupts(partial(step_of, row), last_visits)
 
 
 def test_a_real_signal_waits_for_the_last_launch():

@@ -1,26 +1,18 @@
 """A checkpoint keeps every bit, and a resumed run is the run that was never broken."""
 
-import copy
-import pickle
-
 import pytest
 import torch
 
 import mpt
 from tests.helpers import (
     BF16,
-    FP32,
     NAN,
-    ULPS_PER_STEP,
     assert_equal,
     assert_same_bits,
-    assert_ulps,
     bits,
     cases,
     clones,
     each_16_bit_format,
-    each_format,
-    each_torch_namesake,
     formats,
     host_logic,
     parameter,
@@ -51,20 +43,6 @@ def load(opt, checkpoint, order="model-first"):
 
 def masters(opt):
     return torch.cat([opt.master_weights(p).flatten() for p in parameters_of(opt)])
-
-
-@each_format
-@each_load_order
-def test_a_resumed_run_has_the_bits_of_an_unbroken_one(device, order, dtype, master):
-    unbroken = mpt.AdamW(random_parameters(device, dtype), lr=0.01, betas=(0.8, 0.9), master=master)
-    train(unbroken, 1)
-    resumed = mpt.AdamW(random_parameters(device, dtype), master=master)
-    load(resumed, save(unbroken), order)
-    assert_same_bits(snapshot(resumed), snapshot(unbroken))
-    assert_equal(masters(resumed), masters(unbroken))
-    train(unbroken, 2)
-    train(resumed, 2)
-    assert_same_bits(snapshot(resumed), snapshot(unbroken))
 
 
 @host_logic
@@ -139,30 +117,6 @@ def test_an_optimizer_loaded_from_a_live_one_does_not_write_into_it(device):
 
 
 @host_logic
-@formats("bf16-split", "fp16-full")
-def test_a_checkpoint_can_be_read_into_the_state_of_a_dummy_step(device, dtype, master):
-    """Distributed checkpointing steps once with lr 0, fills that state in place and loads it."""
-    unbroken = mpt.AdamW(random_parameters(device, dtype), lr=0.01, master=master)
-    train(unbroken, 1)
-    saved = save(unbroken)["optimizer"]
-    assert set(saved) == {"state", "param_groups"}
-    assert set(saved["state"]) == {0, 1}
-
-    resumed = mpt.AdamW(clones(parameters_of(unbroken)), lr=0.0, master=master)
-    for p in parameters_of(resumed):
-        set_grad(p, 0.0)
-    resumed.step()
-    state = resumed.state_dict()["state"]
-    for index, tensors in state.items():
-        for key, tensor in tensors.items():
-            tensor.copy_(saved["state"][index][key])
-    resumed.load_state_dict({"state": state, "param_groups": saved["param_groups"]})
-    train(unbroken, 2)
-    train(resumed, 2)
-    assert_same_bits(snapshot(resumed), snapshot(unbroken))
-
-
-@host_logic
 @cases(
     ("saved", "loaded"),
     {
@@ -208,46 +162,6 @@ def test_converting_between_masters_keeps_the_fp32_value(device, order, saved, l
     assert set(resumed.state[q]) == {"step", "exp_avg", "exp_avg_sq", key}
 
 
-@host_logic
-@each_torch_namesake
-def test_a_run_begun_with_torch_continues(device, name, options):
-    theirs = getattr(torch.optim, name)(random_parameters(device), lr=0.1, **options)
-    train(theirs, 1, 2)
-    ours = getattr(mpt, name)(random_parameters(device))
-    load(ours, save(theirs))
-    train(theirs, 3)
-    train(ours, 3)
-    for p, twin in zip(parameters_of(ours), parameters_of(theirs), strict=True):
-        # Both sides round in fp32 here, and the terms that may cancel are about 1.
-        assert_ulps(p, twin, 2 * ULPS_PER_STEP, floor=1.0)
-
-
-@host_logic
-@cases("saved", {"fp32": FP32, "bf16": BF16})
-def test_torchs_moments_reach_a_bf16_model_in_fp32(device, saved):
-    theirs = torch.optim.AdamW(random_parameters(device, saved))
-    train(theirs, 1)
-    ours = mpt.AdamW(random_parameters(device, BF16))
-    load(ours, save(theirs))
-    for p, twin in zip(parameters_of(ours), parameters_of(theirs), strict=True):
-        assert_equal(ours.state[p]["exp_avg_sq"].float(), theirs.state[twin]["exp_avg_sq"].float())
-        assert_equal(ours.master_weights(p), p.float())
-    train(ours, 2)
-    for state in ours.state.values():
-        assert (state["step"].item(), state["exp_avg"].dtype, "remainder" in state) == (2, FP32, True)
-
-
-def test_an_old_torch_checkpoint_with_an_int_step_and_fewer_options_loads(device):
-    p = parameter([1.0], device, grad=1.0)
-    opt = mpt.AdamW([p])
-    group = {"params": [0], "lr": 0.5, "betas": (0.5, 0.5), "eps": 0.0, "weight_decay": 0.0, "amsgrad": False}
-    state = {"step": 1, "exp_avg": torch.tensor([0.5]), "exp_avg_sq": torch.tensor([0.5])}
-    opt.load_state_dict({"state": {0: state}, "param_groups": [group]})
-    opt.step()
-    assert_ulps(p, 0.5, ULPS_PER_STEP)
-    assert_equal(opt.state[p]["step"], torch.tensor(2.0))
-
-
 def test_keywords_of_optimizer_scope_stay_out_of_checkpoints(device):
     source = mpt.SGD([parameter([0.0], device)], lr=1.0, max_grad_norm=1.0, skip_nonfinite=False)
     checkpoint = source.state_dict()
@@ -259,15 +173,7 @@ def test_keywords_of_optimizer_scope_stay_out_of_checkpoints(device):
     assert_equal(p, -2.0)
 
 
-@host_logic
-@formats("bf16-split", "fp16-full")
-@cases("duplicate", {"deepcopy": copy.deepcopy, "pickle": lambda opt: pickle.loads(pickle.dumps(opt))})
-def test_a_copy_trains_alike_and_apart(device, duplicate, dtype, master):
-    original = mpt.AdamW(random_parameters(device, dtype), lr=0.01, master=master, max_grad_norm=0.5)
-    train(original, 1)
-    before = snapshot(original)
-    twin = duplicate(original)
-    train(twin, 2)
-    assert_same_bits(snapshot(original), before)
-    train(original, 2)
-    assert_same_bits(snapshot(twin), snapshot(original))
+def test_a_checkpoint_has_torchs_layout():
+    train(opt := mpt.AdamW(random_parameters("cpu", BF16)), 1)
+    saved = opt.state_dict()
+    assert (set(saved), set(saved["state"])) == ({"state", "param_groups"}, {0, 1})

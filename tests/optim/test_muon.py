@@ -1,14 +1,11 @@
 """`mpt.Muon`. The oracle is torch's on fp32 weights: on bf16 ones without Nesterov, it spoils its own momentum."""
 
-import copy
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import mpt
-from mpt.bench import memory
 from mpt.optim import matrices
 from tests.helpers import (
     BF16,
@@ -32,11 +29,9 @@ from tests.helpers import (
     train,
     true_norm,
 )
+from tests.rules import MUON_TOLERANCE, MUON_VARIANTS, assert_steps_as_on_plain_tensors
 
 SHAPES = ((12, 20), (33, 9), (12, 20), (1, 7))
-# One input that rounds to another bf16 number makes every product of the iteration round otherwise. torch's own
-# result then moves by up to about 4%.
-TOLERANCE = 0.04
 
 
 def in_fp32(params):
@@ -56,7 +51,7 @@ def assert_same_updates(ours, theirs, steps=3, twin_of=lambda tensor: tensor):
         ours.step()
         theirs.step()
         for (p, twin), start in zip(pairs, before, strict=True):
-            assert (twin_of(ours.master_weights(p)) - twin).norm() < TOLERANCE * (twin - start).norm()
+            assert (twin_of(ours.master_weights(p)) - twin).norm() < MUON_TOLERANCE * (twin - start).norm()
             expected = theirs.state[twin]["momentum_buffer"]
             assert_ulps(twin_of(ours.state[p]["momentum_buffer"]), expected, 16, floor=expected.abs().max().item())
             assert_equal(p, round_like(ours.master_weights(p), p.dtype, split=p.dtype == BF16))
@@ -138,7 +133,7 @@ def test_the_rule_runs_in_plain_torch():
     state = SimpleNamespace(momentum_buffer=torch.zeros(20, 12))
     found = mpt.Muon.rule(start, twin.grad, state, SimpleNamespace(**theirs.defaults), 1)
     theirs.step()
-    assert (found - twin).norm() < TOLERANCE * (twin - start).norm()
+    assert (found - twin).norm() < MUON_TOLERANCE * (twin - start).norm()
 
 
 def test_a_torch_without_onednn_is_not_asked_about_it(monkeypatch):
@@ -175,7 +170,13 @@ def test_in_backward_and_autocast_change_no_bit(device):
     assert_same_bits(snapshot(other), snapshot(opt))
 
 
-# AdamW groups, and skipping
+@pytest.mark.backends("cpu", "interpreter", "cuda")
+@pytest.mark.parametrize("kind", MUON_VARIANTS)
+def test_a_rule_built_on_muons_does_what_it_does_on_plain_tensors(device, kind):
+    assert_steps_as_on_plain_tensors(kind(random_parameters(device, FP32, SHAPES), lr=0.1))
+
+
+# AdamW groups
 
 
 def test_a_group_without_muon_is_adamw_under_the_same_clip(device):
@@ -200,74 +201,37 @@ def test_an_adamw_group_has_adamws_defaults_unless_it_sets_them():
     assert found == [((0.9, 0.999), 1e-8), ((0.5, 0.6), 0.1)]
 
 
-@cases(("culprit", "value"), {"nan in a matrix": (0, NAN), "nan under adamw": (3, NAN), "spike": (1, 1e4)})
-def test_a_skipped_step_changes_nothing_and_leaves_no_trace(device, culprit, value):
-    params = mixed_parameters(device)
-    opt, undisturbed = mixed(params, skip_grad_norm=1e3), mixed(clones(params))
-    train(opt, 0)
-    before = snapshot(opt)
-    params[culprit].grad.view(-1)[0] = value
-    opt.step()
-    assert opt.step_skipped
-    assert_same_bits(snapshot(opt), before)
-    train(opt, 1)
-    train(undisturbed, 0, 1)
-    assert_same_bits(snapshot(opt), snapshot(undisturbed))
+@cases(
+    "schedule",
+    {
+        "OneCycleLR": lambda opt: torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=10),
+        "CyclicLR": lambda opt: torch.optim.lr_scheduler.CyclicLR(opt, 0.01, 0.1, step_size_up=2),
+    },
+)
+def test_a_scheduler_cycles_the_first_beta_of_an_adamw_group(schedule):
+    params = mixed_parameters("cpu")
+    opt, adamw = mixed(params), mpt.AdamW(twins := clones(params[-1:]), weight_decay=0.1)
+    schedulers = [schedule(opt), schedule(adamw)]
+    for seed in range(4):
+        train(opt, seed)
+        twins[0].grad = params[-1].grad.clone()
+        adamw.step()
+        for scheduler in schedulers:
+            scheduler.step()
+    assert_same_bits(opt.state[params[-1]], adamw.state[twins[0]])
 
 
-# Cost
-
-
-class Operators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.append(func.__name__)
-        return func(*args, **(kwargs or {}))
-
-
-def operators_of_a_step(device, count, gradient=1.0):
-    params = random_parameters(device, BF16, [(12, 20)] * count)
-    opt = mpt.Muon(params)
-    train(opt, 0)
-    params[0].grad.fill_(gradient)
-    opt.step()
-    with Operators() as seen:
-        opt.step()
-    return seen.names
-
-
-@host_logic
-def test_operator_calls_grow_only_with_the_number_of_batches(device, monkeypatch):
-    monkeypatch.setattr(matrices, "BATCH_ELEMENTS", 40 * 12 * 20)
-    few = operators_of_a_step(device, 2)
-    assert few.count("baddbmm.default") == 10
-    assert operators_of_a_step(device, 40) == few
-    assert operators_of_a_step(device, 41).count("baddbmm.default") == 20
-
-
-@host_logic
-def test_the_host_never_asks_whether_a_step_is_skipped(device):
-    skipped = operators_of_a_step(device, 2, NAN)
-    assert skipped == operators_of_a_step(device, 2)
-    assert "_local_scalar_dense.default" not in skipped
-
-
-@host_logic
-@cases(("shapes", "largest"), {"many": ([(64, 64)] * 128, 64 * 64), "one batch": ([(128, 64, 64)], 128 * 64 * 64)})
-def test_temporary_memory_is_bounded(device, monkeypatch, shapes, largest):
-    """Up to five fp32 arrays of a batch's size. The scratch and the result are bf16, and hold whole parameters."""
-    monkeypatch.setattr(matrices, "BATCH_ELEMENTS", bound := 4 * 64 * 64)
-    params = random_parameters(device, BF16, shapes)
-    train(mpt.Muon([{"params": clones(params), "matrices": "batch"}]), 0)  # Compilation allocates too.
-    set_random_grads(params)
-    opt = mpt.Muon([{"params": params, "matrices": "batch"}], ns_steps=2)
-    with memory.track(device) as usage:
-        opt.step()
-    state, tables = sum(6 * p.numel() for p in params), 1000 * len(params)
-    assert usage.peak - usage.python_peak <= state + tables + 20 * bound + 4 * max(bound, largest)
+@pytest.mark.parametrize("source", ["group", "checkpoint"])
+def test_without_such_a_scheduler_an_adamw_group_ignores_its_momentum(source):
+    params = mixed_parameters("cpu")
+    opt, expected = mixed(params), mixed(clones(params))
+    saved = through_a_file(opt.state_dict())
+    (opt.param_groups if source == "group" else saved["param_groups"])[1]["momentum"] = 0.5
+    if source == "checkpoint":
+        opt.load_state_dict(saved)
+    for each in (opt, expected):
+        train(each, 0, 1)
+    assert_same_bits(snapshot(opt), snapshot(expected))
 
 
 # Checkpoints
@@ -300,17 +264,6 @@ def test_sgds_momentum_is_not_taken_for_muons(saver, loader):
     params = random_parameters("cpu", BF16, SHAPES)
     with pytest.raises(ValueError, match="another kind of optimizer"):
         loader(params, lr=0.1, momentum=0.9).load_state_dict(saver(params, lr=0.1, momentum=0.9).state_dict())
-
-
-def test_it_resumes_on_the_same_bits(device):
-    opt = mixed(mixed_parameters(device), max_grad_norm=1.0, momentum=0.8)
-    train(opt, 0)
-    resumed, copied = mixed(clones(parameters_of(opt)), max_grad_norm=1.0), copy.deepcopy(opt)
-    resumed.load_state_dict(through_a_file(opt.state_dict()))
-    for each in (opt, resumed, copied):
-        train(each, 1)
-    assert_same_bits(snapshot(resumed), snapshot(opt))
-    assert_same_bits(snapshot(copied), snapshot(opt))
 
 
 # Bad input
