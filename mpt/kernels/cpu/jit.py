@@ -4,8 +4,9 @@ import contextlib
 import functools
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
 import numba
@@ -135,6 +136,20 @@ def _fingerprint() -> str:
     return digest.hexdigest()[:12]
 
 
+# Most helpers read none of a variant's constants, so what one variant has compiled serves the next.
+_helpers: dict[Hashable, Any] = {}
+
+
+def _meaning(function: FunctionType) -> Hashable:
+    """Equal for two copies of a function only if they compile to the same code."""
+    code, scope = function.__code__, function.__globals__
+    if function.__closure__ or any(isinstance(inner, CodeType) for inner in code.co_consts):
+        return function  # it may read more than its own names
+    values = [*(scope.get(name) for name in code.co_names), *(function.__defaults__ or ())]
+    # Numbers by their text, since 1 == 1.0 == True. `_helpers` keeps the rest alive, so no id is used again.
+    return code, *(repr(value) if isinstance(value, int | float) else id(value) for value in values)
+
+
 def compile_kernel(function: Callable[[Pointer], None], variant: str, **constants: Any) -> Kernel:
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         raise RuntimeError(
@@ -145,7 +160,8 @@ def compile_kernel(function: Callable[[Pointer], None], variant: str, **constant
         # Numba tells namesakes apart by a counter that starts anew in each process. Without a name of its own, a
         # cached kernel's helper is linked to that of another variant, which another process has compiled.
         called.__qualname__ += f"_in_{function.__name__}_{variant}_{_fingerprint()}"
-        return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(called)
+        lazy = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(called)
+        return _helpers.setdefault(_meaning(called), lazy)
 
     bound = Specializer({**_SCALAR_PRIMITIVES, **constants}, helper)(function)
     # The name is the cache's file name. With one entry to a file, processes that compile different
