@@ -16,21 +16,15 @@ from tests.processes import python
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
-@needs_fork
-def test_the_first_step_may_come_in_a_child_forked_after_threaded_work():
+def test_importing_mpt_loads_nothing_heavy_and_is_not_taken_for_a_fork():
     code = """
-import os, signal, torch, mpt
-torch.set_num_threads(2)
-torch.ones(1 << 22).exp().sum()
-p = torch.nn.Parameter(torch.ones(1 << 20))
-p.grad = torch.ones_like(p)
-if os.fork() == 0:
-    signal.alarm(60)
-    mpt.SGD([p], lr=0.25).step()
-    os._exit(int((p.detach().numpy() != 0.75).any()))
-print(os.waitstatus_to_exitcode(os.wait()[1]))
+import sys, mpt
+from mpt.kernels import forks
+mpt.TrainerMixin
+heavy = ("numba", "llvmlite", "triton", "transformers", "accelerate", "matplotlib", "mpt.bench")
+print([name for name in sys.modules if name.startswith(heavy)], forks.is_forked())
 """
-    assert python(code) == "0"
+    assert python(code) == "[] False"
 
 
 def step_in_a_child(opt):
@@ -104,14 +98,3 @@ def test_a_copy_of_a_context_steps_alike_and_apart(duplicate):
     context = stepped_context(1)
     assert_steps_on(duplicate(context))
     assert_steps_on(context)
-
-
-def test_numba_without_its_compiler_is_named():
-    code = """
-import torch, mpt
-try:
-    mpt.global_norm(torch.ones(3))
-except (RuntimeError, ValueError) as error:
-    print(error)
-"""
-    assert "NUMBA_DISABLE_JIT" in python(code, NUMBA_DISABLE_JIT=1)

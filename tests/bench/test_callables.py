@@ -1,6 +1,5 @@
 """`mpt.benchmark`. Where a time is asserted, the clock is the test's own."""
 
-import contextlib
 import json
 import runpy
 import sys
@@ -13,7 +12,7 @@ import mpt
 from mpt.bench import bandwidth, callables, cases, timing
 from mpt.cli import main
 from mpt.kernels import clock
-from tests.processes import ROOT, python
+from tests.processes import ROOT
 
 pytestmark = pytest.mark.backends("cpu")
 EXAMPLE = ROOT / "examples" / "own_kernel" / "bench.py"
@@ -48,9 +47,7 @@ def rows(path):
     return {(row["workload"], row["recipe"]): row for row in json.loads(path.read_text())["results"]}
 
 
-def test_importing_mpt_loads_nothing_of_the_benchmark():
-    code = "import sys, mpt; print([name for name in sys.modules if name.startswith(('mpt.bench', 'matplotlib'))])"
-    assert python(code) == "[]"
+def test_only_the_benchmarks_own_name_is_loaded_on_demand():
     assert not hasattr(mpt, "benchmarks")
 
 
@@ -163,34 +160,17 @@ def test_bad_input_names_its_cause(arguments, cause):
 
 
 @pytest.fixture
-def gpu(monkeypatch):
-    """A stand-in for torch.cuda that logs the calls of the clock. Every pair of events is 4 ms apart."""
-    log = []
-
-    class Event:
-        def __init__(self, enable_timing):
-            assert enable_timing
-
-        def record(self):
-            log.append("record")
-
-        def synchronize(self):
-            log.append("wait")
-
-        def elapsed_time(self, end):
-            return 4.0
+def gpu(cuda_clock, monkeypatch):
+    """A stand-in for a machine with two GPUs."""
+    log = cuda_clock
 
     class OnGpu(torch.Tensor):
         device = torch.device("cuda:1")
 
     stand_ins = {
-        "Event": Event,
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "current_device": lambda: 0,
-        "device": lambda device: log.append(str(device)) or contextlib.nullcontext(),
-        "synchronize": lambda device: log.append("idle"),
-        "_sleep": lambda cycles: log.append("head start"),
         "get_device_properties": lambda _: SimpleNamespace(name="Stand-in", major=9, minor=0, total_memory=2**30),
     }
     for name, value in stand_ins.items():

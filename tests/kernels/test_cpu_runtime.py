@@ -39,10 +39,6 @@ def install(tmp_path):
     return tmp_path
 
 
-def test_import_loads_neither_compiler():
-    assert python("import sys, mpt; print({'numba', 'llvmlite', 'triton'} & set(sys.modules))") == "set()"
-
-
 def test_the_cpu_back_end_needs_no_triton():
     assert python("import sys; sys.modules['triton'] = None" + STEP) == "0.75"
 
@@ -99,15 +95,11 @@ if (child := os.fork()) == 0:
     signal.alarm(60)
     import mpt
     mpt.SGD([p], lr=1).step()
-    print(p[-1].item(), flush=True)
+    print(*set(p.tolist()), flush=True)
     os._exit(0)
 print(os.waitpid(child, 0)[1])
 """
     assert python(code).split() == ["-1.0", "0"]
-
-
-def test_a_process_that_was_only_started_is_not_taken_for_a_fork():
-    assert python("from mpt.kernels import forks; print(forks.is_forked())") == "False"
 
 
 def test_numba_without_its_compiler_is_refused_by_name():
