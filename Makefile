@@ -3,6 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
+# Each worker gets a stretch of neighbouring tests, which share their kernels and their pools of ranks.
+TWO_WORKERS := -n 2 --dist=worksteal
+# For targets that each keep one core busy.
+TWO_AT_ONCE := --no-print-directory -j 2 $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
+
+# Most of what is installed is never imported. Python compiles the rest on first use, and must be able to keep that.
+INSTALL := $(BIN)/python -m pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 OLDEST_TORCH := torch==2.11.*
 # Exact, because the audit's baseline holds this compiler's machine code.
@@ -10,27 +18,29 @@ TRITON_oldest := triton==3.6.0
 TRITON_newest := triton
 # What the interpreter and the other Triton releases run: every kind of kernel, against the CPU's bits.
 KERNEL_TESTS := tests/kernels/test_reproducibility.py tests/kernels/test_large_offsets.py
-# `make test-slow` adds every number format and layout.
+# `make test-formats` adds every number format and layout.
 FORMAT_TESTS := tests/optim/test_masters.py tests/engine/test_layouts.py
-AUDIT := PYTHONPATH='$(abspath $(VENV))/triton-oldest' $(BIN)/python -m mpt audit --target sm_90
+AUDIT := PYTHONPATH='$(abspath $(VENV))/triton-oldest' $(BIN)/python -m mpt audit
 AUDIT_BASELINE := perf/baselines/audit-sm_90.json
 REV ?= HEAD
 
-.PHONY: demo lint test test-suite test-tritons test-oldest test-slow audit-gate audit-baseline perf perf-gate gpu-check
-.NOTPARALLEL:
+.PHONY: demo lint test test-suite test-cpu test-emulator test-cuda test-interpreter test-tritons test-formats
+.PHONY: test-oldest test-slow audit-gate audit-baseline audit-blackwell perf perf-gate gpu-check
 
-$(VENV)/.run: pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -e . $(PINS)
+
+$(VENV)/.run: pyproject.toml | $(BIN)/pip
+	$(INSTALL) -e . $(PINS)
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.run
-	$(BIN)/python -m pip install -e '.[dev]' $(PINS)
-	touch $@
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(INSTALL) -e '.[dev]' $(PINS)
+	touch $(VENV)/.run $@
 
 # Beside the environment's own Triton, whose version torch dictates.
-$(VENV)/triton-oldest/.done $(VENV)/triton-newest/.done: $(VENV)/triton-%/.done: $(VENV)/.run
-	$(BIN)/python -m pip install --no-deps --upgrade --target $(@D) '$(TRITON_$*)'
+$(VENV)/triton-oldest/.done $(VENV)/triton-newest/.done: $(VENV)/triton-%/.done: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --no-deps --upgrade --target $(@D) '$(TRITON_$*)'
 	touch $@
 
 demo: $(VENV)/.run
@@ -41,47 +51,58 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: lint test-suite test-tritons audit-gate
+test:
+	$(MAKE) $(TWO_AT_ONCE) lint test-tritons audit-gate test-interpreter
+	$(MAKE) --no-print-directory test-cpu test-emulator test-cuda
+
+test-suite: test-cpu test-emulator test-interpreter test-cuda
+
+test-cpu: $(VENV)/.dev
+	$(PYTEST) $(TWO_WORKERS) --backend=cpu
 
 ifeq ($(shell uname -s),Linux)
-test-suite: $(VENV)/.dev
-	$(PYTEST) -n 2 --backend=cpu
-	$(PYTEST) -n 2 --backend=emulator
-	$(PYTEST) -n 2 --backend=interpreter $(KERNEL_TESTS)
+test-emulator: $(VENV)/.dev
+	$(PYTEST) $(TWO_WORKERS) --backend=emulator
+
+test-interpreter: $(VENV)/.dev
+	$(PYTEST) --backend=interpreter $(KERNEL_TESTS)
+
+test-cuda: $(VENV)/.dev
 	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then $(PYTEST) --backend=cuda; fi
 
 .PHONY: test-triton-oldest test-triton-newest
 test-tritons: test-triton-oldest test-triton-newest
 
 test-triton-oldest test-triton-newest: test-triton-%: $(VENV)/.dev $(VENV)/triton-%/.done
-	PYTHONPATH='$(abspath $(VENV))/triton-$*' $(PYTEST) -n 2 --backend=emulator $(KERNEL_TESTS)
+	PYTHONPATH='$(abspath $(VENV))/triton-$*' $(PYTEST) --backend=emulator $(KERNEL_TESTS)
 
-audit-gate: $(VENV)/triton-oldest/.done
-	$(AUDIT) --json $(VENV)/audit.json > /dev/null
+# On the oldest Triton they are part of test-oldest, whose torch brings that one.
+test-formats:
+	$(MAKE) --no-print-directory test-triton-newest KERNEL_TESTS='$(TWO_WORKERS) $(FORMAT_TESTS)'
+
+audit-gate: $(VENV)/.dev $(VENV)/triton-oldest/.done
+	$(AUDIT) --target sm_90 --json $(VENV)/audit.json > /dev/null
 	$(BIN)/python -m mpt gate $(AUDIT_BASELINE) $(VENV)/audit.json \
 		|| { echo "If the change is meant, run 'make audit-baseline' and commit the result."; exit 1; }
 
-audit-baseline: $(VENV)/triton-oldest/.done
-	$(AUDIT) --json $(AUDIT_BASELINE)
+audit-baseline: $(VENV)/.dev $(VENV)/triton-oldest/.done
+	$(AUDIT) --target sm_90 --json $(AUDIT_BASELINE)
+
+# This Triton's assembler for Blackwell is the one that would fuse multiplies and adds.
+audit-blackwell: $(VENV)/.dev $(VENV)/triton-oldest/.done
+	$(AUDIT) --target sm_100
 else
-test-suite: $(VENV)/.dev
-	$(PYTEST) -n 2 --backend=cpu
-
-test-tritons:
-	@echo "Skipped the tests of the GPU kernels: Triton has wheels for Linux only."
-
-audit-gate audit-baseline:
-	@echo "Skipped the audit of the GPU kernels: Triton has wheels for Linux only."
+test-emulator test-interpreter test-cuda test-tritons test-formats audit-gate audit-baseline audit-blackwell:
+	@echo "Skipped $@: Triton has wheels for Linux only."
 endif
 
 test-oldest:
-	$(MAKE) test-suite VENV=$(VENV)-oldest PINS="'$(OLDEST_TORCH)'"
+	$(MAKE) --no-print-directory test-suite VENV=$(VENV)-oldest PINS="'$(OLDEST_TORCH)'"
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow --timeout=1200
-	$(PYTEST) -n 2 --backend=interpreter
-	$(MAKE) test-tritons KERNEL_TESTS='$(FORMAT_TESTS)'
-	$(MAKE) test-tritons KERNEL_TESTS='--backend=interpreter $(KERNEL_TESTS)'
+	$(PYTEST) $(TWO_WORKERS) --backend=interpreter
+	$(MAKE) $(TWO_AT_ONCE) test-tritons KERNEL_TESTS='--backend=interpreter $(KERNEL_TESTS)'
 
 perf: $(VENV)/.dev
 	$(PYTEST) perf
