@@ -13,6 +13,7 @@ import pytest
 from mpt import cli
 from mpt.audit.occupancy import occupancy
 from mpt.audit.readings import KernelReading
+from tests.processes import fork_server
 
 triton = pytest.importorskip("triton")
 
@@ -25,6 +26,12 @@ EXAMPLE = HERE.parents[1] / "examples" / "own_kernel"
 SLOW = pytest.mark.slow
 LOAD_B = "b = tl.load(b_ptr + offsets, mask=mask).to(tl.float32)"
 IMPORTS = "import torch, triton\nimport triton.language as tl\n"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_server():
+    """The audit would start one without the imports that later tests need."""
+    fork_server()
 
 
 def audit(script, folder, *targets):

@@ -1,8 +1,8 @@
 """Ranks that outlive a test: real processes, joined by gloo on loopback."""
 
 import datetime
+import gc
 import importlib
-import multiprocessing
 import os
 import sys
 import time
@@ -12,22 +12,13 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 120  # seconds for one test, which may have to compile kernels on a busy machine
+from tests.processes import fork_server
 
-# Imported once, by the server from which the ranks are forked.
-_PRELOADED = [
-    "numba",
-    "pytest",
-    "torch._dynamo",
-    "torch.distributed.checkpoint.state_dict",
-    "torch.distributed.fsdp",
-    "torch.distributed.optim",
-    "torch.distributed.tensor.parallel",
-    "mpt",
-]
+TIMEOUT = 120  # seconds for one test, which may have to compile kernels on a busy machine
 
 
 def _serve(rank, size, rendezvous, pipe):
+    gc.freeze()  # or each full collection would walk, and so copy, all that the server has imported
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=TIMEOUT)
@@ -51,8 +42,7 @@ class Pool:
         self._processes, self._pipes = [], []
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
+        context = fork_server()
         rendezvous = (self._new_directory() / "rendezvous").as_uri()
         for rank in range(self._size):
             ours, theirs = context.Pipe()

@@ -10,7 +10,7 @@ import torch
 
 from mpt.kernels.cpu import threads
 from tests import scenario
-from tests.processes import ROOT, python
+from tests.processes import ROOT, forked_python, python
 
 STEP = """
 import torch, mpt
@@ -81,30 +81,33 @@ print(seen, p.unique().tolist())
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("imported_before", [True, False])
-def test_the_first_step_in_a_forked_child_does_not_wait_for_its_parents_threads(imported_before):
-    if not imported_before and sys.platform != "linux":
-        pytest.skip("only Linux tells a process that it was forked")
-    code = f"""
-import os, signal, torch
-{"import mpt" * imported_before}
+def test_the_first_step_in_a_forked_child_does_not_wait_for_its_parents_threads():
+    code = """
+import os, signal, sys, torch, torch._dynamo
 torch.set_num_threads(2)
 p = torch.nn.Parameter(torch.zeros(500_000))
 p.grad = torch.ones_like(p)  # starts OpenMP's threads
-if (child := os.fork()) == 0:
-    signal.alarm(60)
-    import mpt
-    mpt.SGD([p], lr=1).step()
-    print(*set(p.tolist()), flush=True)
-    os._exit(0)
-print(os.waitpid(child, 0)[1])
+
+def step_in_a_child():
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        import mpt
+        mpt.SGD([p], lr=1).step()
+        print(*set(p.tolist()), flush=True)
+        os._exit(0)
+    print(os.waitpid(child, 0)[1], flush=True)
+
+if sys.platform == "linux":  # only Linux tells a process that it was forked before mpt was imported
+    step_in_a_child()
+import mpt
+step_in_a_child()
 """
-    assert python(code).split() == ["-1.0", "0"]
+    assert python(code).split() == ["-1.0", "0"] * (2 if sys.platform == "linux" else 1)
 
 
 def test_numba_without_its_compiler_is_refused_by_name():
     with pytest.raises(AssertionError, match=r"RuntimeError: NUMBA_DISABLE_JIT is set.*unset it"):
-        python(ADD, NUMBA_DISABLE_JIT=1)
+        forked_python(ADD, NUMBA_DISABLE_JIT=1)
 
 
 @pytest.mark.slow
@@ -135,8 +138,8 @@ p.grad = torch.ones(4)
 Mine([p], skip_nonfinite=False).step()
 print(p[0].item())
 """
-    assert python(code, NUMBA_CACHE_DIR=tmp_path) == "0.75"
-    assert python(code.replace("w - hp", "w + hp"), NUMBA_CACHE_DIR=tmp_path) == "1.25"
+    assert forked_python(code, NUMBA_CACHE_DIR=tmp_path) == "0.75"
+    assert forked_python(code.replace("w - hp", "w + hp"), NUMBA_CACHE_DIR=tmp_path) == "1.25"
 
 
 def test_runs_with_nowhere_to_cache(install):

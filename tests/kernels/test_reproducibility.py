@@ -5,7 +5,7 @@ import torch
 
 import mpt
 from tests import scenario
-from tests.processes import python
+from tests.processes import forked_python, python
 
 ON_NUMBA = {"MPT_BACKEND": None, "TRITON_INTERPRET": None}
 
@@ -36,7 +36,7 @@ q.grad = -wanted
 mpt.SGD([q], lr=1, skip_nonfinite=False).step()
 torch.testing.assert_close(q.detach(), wanted.half(), rtol=0, atol=0, equal_nan=True)
 """
-    generic = python(code, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=tmp_path)
+    generic = forked_python(code, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=tmp_path)
     assert generic == scenario.train(measure=True, recipes=scenario.RECIPES[:2])
 
 
