@@ -49,6 +49,14 @@ def pytest_collection(session):
         gc.enable()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen():
+    """The same for what earlier modules have imported or compiled since."""
+    from tests.emulator import tensors
+
+    tensors.freeze()
+
+
 def pytest_collection_modifyitems(config, items):
     """A test that takes `device` runs on every back end, any other with "cpu".
 

@@ -1,6 +1,7 @@
 """PTX's float formats, and the IEEE operations that NumPy lacks."""
 
-from fractions import Fraction
+import ctypes.util
+import functools
 
 import numpy as np
 
@@ -57,17 +58,15 @@ def sticky_sum(a, b, mode):
     return np.where(inexact_and_even, np.nextafter(total, np.copysign(np.inf, error)), total)
 
 
-@np.vectorize(otypes=["f8"])
+@functools.cache
+def _c_fma():
+    """The C library's, which rounds once. Python has one only from 3.13 on."""
+    signature = ctypes.CFUNCTYPE(*[ctypes.c_double] * 4)
+    return np.frompyfunc(signature(("fma", ctypes.CDLL(ctypes.util.find_library("m")))), 3, 1)
+
+
 def fma64(a, b, c):
-    if not (np.isfinite(a) and np.isfinite(b)):
-        return a * b + c
-    if not np.isfinite(c):
-        return c
-    exact = Fraction(a) * Fraction(b) + Fraction(c)
-    try:
-        return float(exact) if exact else a * b + c
-    except OverflowError:
-        return np.inf if exact > 0 else -np.inf
+    return _c_fma()(a, b, c).astype("f8")
 
 
 def minimum(a, b):

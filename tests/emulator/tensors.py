@@ -1,6 +1,7 @@
 """Finds the live tensors that the addresses in a launch's tables belong to, by asking the garbage collector."""
 
 import gc
+import itertools
 import weakref
 from collections import defaultdict
 
@@ -10,10 +11,13 @@ import torch
 _frozen = []
 
 
+def _with_subclasses(kind):
+    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
+
+
 def _recent():
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, torch.Tensor)}
-    return [candidate for candidate in objects if type(candidate) in kinds]
+    objects, kinds = gc.get_objects(), _with_subclasses(torch.Tensor)
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))  # one pass, all in C
 
 
 def freeze():
