@@ -104,7 +104,7 @@ def in_backward(problem: Problem, repeats: int) -> list[Result]:
 
 def muon(problem: Problem, repeats: int) -> list[Result]:
     # The limit leaves out a table of tokens, which Muon is not meant for.
-    shapes = tuple(shape for shape in problem.workload.shapes if len(shape) == 2 and max(shape) <= 8 * min(shape))
+    shapes = tuple(shape for shape in problem.workload.shapes if len(shape) == 2 and max(shape) < 2**15)
     problem = replace(problem, workload=Workload(f"{problem.workload.name}-matrices", shapes))
     contenders = {"mpt": Ours(problem, mpt.Muon), "stock": stock(problem, torch.optim.Muon)}
     trials = {("muon", name): trial for name, trial in warm_up(contenders).items()}
