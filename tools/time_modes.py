@@ -59,7 +59,11 @@ def host(problem: Problem, repeats: int) -> list[Result]:
     """How long the call of a step takes to return. On a CPU that is the whole step."""
 
     def with_empty_queue(trial: timing.Trial) -> timing.Trial:
-        return timing.Trial(lambda: (trial.prepare(), timing.synchronize(problem.device)), trial.run)
+        def prepare() -> None:
+            trial.prepare()
+            timing.synchronize(problem.device)
+
+        return timing.Trial(prepare, trial.run)
 
     gradients = cases.Gradients(problem)
     contenders = {name: recipes.build(name, problem) for name in ("mpt", "stock")}
