@@ -52,7 +52,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 test:
-	$(MAKE) $(TWO_AT_ONCE) lint test-tritons audit-gate test-interpreter
+	$(MAKE) $(TWO_AT_ONCE) lint audit-gate test-tritons test-interpreter
 	$(MAKE) --no-print-directory test-cpu test-emulator test-cuda
 
 test-suite: test-cpu test-emulator test-interpreter test-cuda
@@ -78,7 +78,7 @@ test-triton-oldest test-triton-newest: test-triton-%: $(VENV)/.dev $(VENV)/trito
 
 # On the oldest Triton they are part of test-oldest, whose torch brings that one.
 test-formats:
-	$(MAKE) --no-print-directory test-triton-newest KERNEL_TESTS='$(TWO_WORKERS) $(FORMAT_TESTS)'
+	$(MAKE) --no-print-directory test-triton-newest KERNEL_TESTS='$(FORMAT_TESTS)'
 
 audit-gate: $(VENV)/.dev $(VENV)/triton-oldest/.done
 	$(AUDIT) --target sm_90 --json $(VENV)/audit.json > /dev/null
