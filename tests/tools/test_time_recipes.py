@@ -2,8 +2,20 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tools import time_recipes
+
+
+class Products(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.dtypes = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            self.dtypes.append(args[0].dtype)
+        return func(*args, **(kwargs or {}))
 
 
 def test_the_faster_baseline_is_still_torchs_muon():
@@ -11,11 +23,10 @@ def test_the_faster_baseline_is_still_torchs_muon():
     for kind in (torch.optim.Muon, time_recipes.MuonWithFp32Products):
         p = torch.nn.Parameter(torch.zeros_like(start))
         p.grad = start.clone()
-        with torch.profiler.profile(record_shapes=True) as profile:
+        with Products() as products:
             kind([p]).step()
         moves.append(p.detach())
-    products = [event.input_dtypes[0] for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
-    assert products == ["float"] * 15
+    assert products.dtypes == [torch.float32] * 15
     assert (moves[0] - moves[1]).norm() < 0.04 * moves[0].norm()
 
 
