@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from mpt.kernels.cpu import threads
+from mpt.kernels.cpu import jit, threads
+from mpt.kernels.primitives import Specializer
 from tests import scenario
 from tests.processes import ROOT, forked_python, python
 
@@ -140,6 +141,21 @@ print(p[0].item())
 """
     assert forked_python(code, NUMBA_CACHE_DIR=tmp_path) == "0.75"
     assert forked_python(code.replace("w - hp", "w + hp"), NUMBA_CACHE_DIR=tmp_path) == "1.25"
+
+
+def test_variants_share_a_helper_only_if_the_constants_that_it_reads_are_the_same():
+    variants = [
+        {"CHUNK": 0},
+        {"CHUNK": 0, "UNREAD": 1},
+        {"CHUNK": 8},
+        {"CHUNK": 0.0},
+        {"CHUNK": -0.0},
+        {"CHUNK": False},
+    ]
+    copies = [Specializer(constants)(jit.extent) for constants in variants]
+    meanings = list(map(jit._meaning, copies))
+    assert meanings[0] == meanings[1]
+    assert len(set(meanings)) == len(variants) - 1
 
 
 def test_runs_with_nowhere_to_cache(install):
