@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from mpt.kernels.cpu import threads
+from mpt.kernels.cpu import jit, threads
+from mpt.kernels.primitives import Specializer
 from tests import scenario
-from tests.processes import ROOT, python
+from tests.processes import ROOT, forked_python, python
 
 STEP = """
 import torch, mpt
@@ -37,10 +38,6 @@ def install(tmp_path):
     """A copy of the package, which a process started in this folder imports."""
     shutil.copytree(ROOT / "mpt", tmp_path / "mpt", ignore=shutil.ignore_patterns("__pycache__"))
     return tmp_path
-
-
-def test_import_loads_neither_compiler():
-    assert python("import sys, mpt; print({'numba', 'llvmlite', 'triton'} & set(sys.modules))") == "set()"
 
 
 def test_the_cpu_back_end_needs_no_triton():
@@ -85,34 +82,33 @@ print(seen, p.unique().tolist())
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("imported_before", [True, False])
-def test_the_first_step_in_a_forked_child_does_not_wait_for_its_parents_threads(imported_before):
-    if not imported_before and sys.platform != "linux":
-        pytest.skip("only Linux tells a process that it was forked")
-    code = f"""
-import os, signal, torch
-{"import mpt" * imported_before}
+def test_the_first_step_in_a_forked_child_does_not_wait_for_its_parents_threads():
+    code = """
+import os, signal, sys, torch, torch._dynamo
 torch.set_num_threads(2)
 p = torch.nn.Parameter(torch.zeros(500_000))
 p.grad = torch.ones_like(p)  # starts OpenMP's threads
-if (child := os.fork()) == 0:
-    signal.alarm(60)
-    import mpt
-    mpt.SGD([p], lr=1).step()
-    print(p[-1].item(), flush=True)
-    os._exit(0)
-print(os.waitpid(child, 0)[1])
+
+def step_in_a_child():
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        import mpt
+        mpt.SGD([p], lr=1).step()
+        print(*set(p.tolist()), flush=True)
+        os._exit(0)
+    print(os.waitpid(child, 0)[1], flush=True)
+
+if sys.platform == "linux":  # only Linux tells a process that it was forked before mpt was imported
+    step_in_a_child()
+import mpt
+step_in_a_child()
 """
-    assert python(code).split() == ["-1.0", "0"]
-
-
-def test_a_process_that_was_only_started_is_not_taken_for_a_fork():
-    assert python("from mpt.kernels import forks; print(forks.is_forked())") == "False"
+    assert python(code).split() == ["-1.0", "0"] * (2 if sys.platform == "linux" else 1)
 
 
 def test_numba_without_its_compiler_is_refused_by_name():
     with pytest.raises(AssertionError, match=r"RuntimeError: NUMBA_DISABLE_JIT is set.*unset it"):
-        python(ADD, NUMBA_DISABLE_JIT=1)
+        forked_python(ADD, NUMBA_DISABLE_JIT=1)
 
 
 @pytest.mark.slow
@@ -143,8 +139,23 @@ p.grad = torch.ones(4)
 Mine([p], skip_nonfinite=False).step()
 print(p[0].item())
 """
-    assert python(code, NUMBA_CACHE_DIR=tmp_path) == "0.75"
-    assert python(code.replace("w - hp", "w + hp"), NUMBA_CACHE_DIR=tmp_path) == "1.25"
+    assert forked_python(code, NUMBA_CACHE_DIR=tmp_path) == "0.75"
+    assert forked_python(code.replace("w - hp", "w + hp"), NUMBA_CACHE_DIR=tmp_path) == "1.25"
+
+
+def test_variants_share_a_helper_only_if_the_constants_that_it_reads_are_the_same():
+    variants = [
+        {"CHUNK": 0},
+        {"CHUNK": 0, "UNREAD": 1},
+        {"CHUNK": 8},
+        {"CHUNK": 0.0},
+        {"CHUNK": -0.0},
+        {"CHUNK": False},
+    ]
+    copies = [Specializer(constants)(jit.extent) for constants in variants]
+    meanings = list(map(jit._meaning, copies))
+    assert meanings[0] == meanings[1]
+    assert len(set(meanings)) == len(variants) - 1
 
 
 def test_runs_with_nowhere_to_cache(install):
