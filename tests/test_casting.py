@@ -239,7 +239,7 @@ def test_cast_model_keeps_the_fp32_weights_if_the_state_cannot_be_made(monkeypat
 
     model = torch.nn.Linear(4, 4)
     opt, before = mpt.AdamW(model.parameters()), model.weight.detach().clone()
-    monkeypatch.setattr("mpt.optim.tensors.allocate", out_of_memory)
+    monkeypatch.setattr("mpt.optim.state.tensors.allocate", out_of_memory)
     with pytest.raises(torch.OutOfMemoryError):
         mpt.cast_model(model, BF16, optimizer=opt)
     assert_equal(model.weight, before)

@@ -58,7 +58,11 @@ class Recipe(ABC):
         values = [value for own in self.optimizer.state.values() for value in own.values()]
         # A quantized moment is an object with tensors in it.
         values += [part for value in values for part in getattr(value, "__dict__", {}).values()]
-        return [value for value in (*self.optimizer.param_groups[0]["params"], *values) if torch.is_tensor(value)]
+        return [
+            value
+            for value in (*self.optimizer.param_groups[0]["params"], *values)
+            if torch.is_tensor(value) and value.nbytes
+        ]
 
     def begin_iteration(self) -> None:
         """Scales a loss, as a training loop does before its backward pass."""
@@ -108,14 +112,7 @@ class Mpt(Recipe):
         return self.optimizer.master_weights(self.weights[index])
 
     def first_moment(self, index: int) -> Tensor:
-        state = self.optimizer.state[self.weights[index]]
-        if self.options.get("state_dtype") == torch.int8:  # Loading them into an fp32 optimizer decodes them.
-            weight = nn.Parameter(self.weights[index].detach().clone())
-            options: dict[str, Any] = self.problem.options | self.options | {"state_dtype": torch.float32}
-            reader = self.problem.algorithm.ours([weight], **options)
-            reader.load_state_dict(reader.state_dict() | {"state": {0: state}})
-            state = reader.state[weight]
-        return state[self.problem.algorithm.moments[0]]
+        return self.optimizer.state[self.weights[index]][self.problem.algorithm.moments[0]]
 
 
 class Stock(Recipe):

@@ -68,7 +68,7 @@ class PreparedCall(NamedTuple):
 
 
 class Binding:
-    """Keeps no operand alive. PreparedCall `try_bind`, and if that succeeds, `prepare` with the same operands."""
+    """Keeps no operand alive. Call `try_bind`, and if that succeeds, `prepare` with the same operands."""
 
     def __init__(self, plan: Plan, roles: Roles, fixed: Operands | None = None) -> None:
         """`fixed` operands are given only here. Their owner has laid them out as the entries say, and must keep them

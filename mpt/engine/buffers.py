@@ -22,7 +22,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def ask_for_huge_pages(tensors: Sequence[torch.Tensor]) -> None:
-    """Streaming through 4 KiB pages costs a TLB miss on each. PreparedCall before any of the memory is first touched:
+    """Streaming through 4 KiB pages costs a TLB miss on each. Call before any of the memory is first touched:
     the advice for neighbours adds up, so that a huge page can span several tensors."""
     large = [tensor for tensor in tensors if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE // 16]
     if sys.platform == "linux" and sum(tensor.nbytes for tensor in large) >= 2 * _HUGE_PAGE:

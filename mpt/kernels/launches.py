@@ -46,7 +46,8 @@ def run_atomically(calls: Iterable[Callable[[], object]]) -> None:
     _exhaust(map(_invoke, calls))
 
 
-def _run_with_ctrl_c_deferred(calls: Iterable[Callable[[], object]]) -> None:
+def run_uninterrupted(*calls: Callable[[], object]) -> None:
+    """The same for calls of Python code: Ctrl-C takes effect once they have ended."""
     # Not through `signal`, whose conversions to enums take longer than a launch.
     handler = _signal.getsignal(_signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
@@ -59,6 +60,19 @@ def _run_with_ctrl_c_deferred(calls: Iterable[Callable[[], object]]) -> None:
         _signal.signal(_signal.SIGINT, handler)
         for number, frame in arrived.items():
             handler(number, frame)
+
+
+@contextlib.contextmanager
+def always_undone(do: Callable[[], object], undo: Callable[[], object]) -> Iterator[None]:
+    """Around a block, wherever Ctrl-C comes. `undo` must do nothing if there is nothing to undo."""
+    try:
+        try:
+            run_uninterrupted(do)
+            yield
+        finally:
+            run_uninterrupted(undo)
+    finally:
+        undo()  # in case Ctrl-C came just before that
 
 
 class Queue:
@@ -76,4 +90,4 @@ class Queue:
         elif self._native:
             run_atomically(self._calls)
         else:
-            _run_with_ctrl_c_deferred(self._calls)
+            run_uninterrupted(*self._calls)

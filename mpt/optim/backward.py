@@ -11,7 +11,7 @@ from mpt.engine.admission import check_not_tracing
 from mpt.engine.distributed import shards
 from mpt.engine.settings import GroupSettings, Settings, StepSettings
 from mpt.engine.status import StepStatus
-from mpt.kernels.launches import ASSIGNMENT, Launch
+from mpt.kernels.launches import ASSIGNMENT, Launch, always_undone
 from mpt.kernels.tables import OnNonfinite
 from mpt.optim import frameworks
 from mpt.optim.parameters import ParamList
@@ -102,13 +102,17 @@ class InBackward:
         self._without_ddp, self._done, self._streams = params, {}, {}
         settings = Settings(StepSettings(on_nonfinite=OnNonfinite.SKIP if skips else OnNonfinite.IGNORE), groups)
         update = partial(self._update, params, state, settings)
-        with contextlib.ExitStack() as stack:
+        stack = contextlib.ExitStack()
+
+        def open_block() -> None:
             _open_blocks.append(self)
             stack.callback(_open_blocks.remove, self)
             stack.enter_context(_refusing_grad_scaler())
             for index, param in enumerate(params.tensors):
                 if param.requires_grad:
                     stack.enter_context(param.register_post_accumulate_grad_hook(partial(update, index)))
+
+        with always_undone(open_block, stack.close):
             yield
             for index, ref in enumerate(params.refs):  # those that only earlier micro-batches reached
                 if index in self._done and ref.param.grad is not None:

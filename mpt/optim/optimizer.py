@@ -13,7 +13,7 @@ from mpt.engine import transfer
 from mpt.engine.admission import check_not_tracing
 from mpt.engine.distributed import shards
 from mpt.engine.settings import GroupSettings
-from mpt.kernels.launches import ASSIGNMENT, Launch, Queue
+from mpt.kernels.launches import run_uninterrupted
 from mpt.kernels.specs import Rule
 from mpt.optim import averages, backward, declaration, frameworks
 from mpt.optim.base import FusedOptimizer
@@ -197,7 +197,7 @@ class Optimizer(FusedOptimizer):
         specs = [self._read_group(group, check=False)[0] for group in groups]
         state, training_weights = checkpoint.read_state(ours, self.state, state_dict, specs)
         loaded = {"state": state, "param_groups": groups, "_training_weights": training_weights}
-        Queue([Launch(ASSIGNMENT, (functools.partial(self.__setstate__, loaded),))]).run()
+        run_uninterrupted(functools.partial(self.__setstate__, loaded))
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 

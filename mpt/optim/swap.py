@@ -5,14 +5,14 @@ Only the weights are swapped. What their masters keep beside them is valid again
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
 from mpt.engine.distributed import shards
-from mpt.kernels.launches import run_atomically
+from mpt.kernels.launches import always_undone, run_atomically
 from mpt.optim import frameworks
 
 Weights = Mapping[torch.Tensor, torch.Tensor]  # by parameter, this rank's shards
@@ -36,19 +36,10 @@ class Swap:
         if self.training_weights is not None:
             self._write(self.training_weights, training_weights=None)
 
-    @contextlib.contextmanager
-    def swapped(self, weights: Weights) -> Iterator[None]:
+    def swapped(self, weights: Weights) -> contextlib.AbstractContextManager[None]:
         self.ensure_training_weights()
-        try:
-            try:
-                self._write(
-                    weights, training_weights={param: shards.local(param).detach().clone() for param in weights}
-                )
-                yield
-            finally:
-                self._swap_back()
-        finally:
-            self._swap_back()  # in case Ctrl-C has cut that short
+        kept = {param: shards.local(param).detach().clone() for param in weights}
+        return always_undone(partial(self._write, weights, training_weights=kept), self._swap_back)
 
     def check_not_swapped(self) -> None:
         if self.training_weights is not None:

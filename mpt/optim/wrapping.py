@@ -15,6 +15,7 @@ from mpt.engine.admission import Operand
 from mpt.engine.distributed import shards
 from mpt.engine.settings import GroupSettings
 from mpt.kernels import rules
+from mpt.kernels.launches import run_uninterrupted
 from mpt.optim import frameworks
 from mpt.optim.base import FusedOptimizer
 from mpt.optim.groups import Group, GroupSpec, ParamRef, param_refs
@@ -194,8 +195,7 @@ class MasterOptimizer(FusedOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._widen(grad_norm):
-            self._step_inner()
+        run_uninterrupted(lambda: self._widen(grad_norm) and self._step_inner())
         return loss
 
     def _refresh_masters(self, chosen: list[ParamRef]) -> None:

@@ -29,7 +29,6 @@ from mpt.bench.results import Result
 from mpt.bench.workloads import Problem, Workload
 from mpt.cli import main
 from mpt.engine.status import StepStatus
-from mpt.optim import eight_bit
 from mpt.reporting.errors import CheckFailed
 
 pytestmark = pytest.mark.backends("cpu", "cuda")
@@ -174,7 +173,7 @@ def test_the_recipes_agree_and_every_step_clips_normal_numbers(device, dtype):
             trial.run()
             assert not torch.equal(recipe.master(0), before)
         for weight, state in recipe.optimizer.state.items():
-            assert eight_bit.decoded(state, weight, "")["exp_avg_sq"].min() > torch.finfo(torch.float32).smallest_normal
+            assert state["exp_avg_sq"].min() > torch.finfo(torch.float32).smallest_normal
 
 
 @pytest.mark.parametrize(("case", "moves"), [("step", False), ("moving-grads", True)])

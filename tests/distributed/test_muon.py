@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import Shard
 
 import mpt
-from mpt.optim import matrices
+from mpt.engine import matrices
 from tests.distributed.helpers import (
     Collectives,
     gathered,

@@ -4,7 +4,7 @@ import mmap
 
 import torch
 
-from mpt.optim import state
+from mpt.optim.state import allocation
 
 _CHUNKS = 4  # run of each pass
 
@@ -17,7 +17,7 @@ def untouched(size, dtype):
 
 def run_only_last_programs(emulator, monkeypatch):
     """Each pass gets a program for every chunk, and the last few run. The gradients before must be zero."""
-    empty_strided, fill = torch.empty_strided, state._fill
+    empty_strided, fill = torch.empty_strided, allocation._fill
 
     def allocate_lazily(shape, strides, **options):
         if (size := torch.Size(shape).numel()) < 2**31:
@@ -38,5 +38,5 @@ def run_only_last_programs(emulator, monkeypatch):
         emulator.execute(launch._replace(programs=grid, arguments=tuple(named.values())), range(grid)[-_CHUNKS:])
 
     monkeypatch.setattr(torch, "empty_strided", allocate_lazily)
-    monkeypatch.setattr(state, "_fill", fill_if_small)
+    monkeypatch.setattr(allocation, "_fill", fill_if_small)
     monkeypatch.setattr(emulator, "run", run)

@@ -99,7 +99,7 @@ def test_parts_on_several_devices_share_norm_skip_and_blame(monkeypatch):
     monkeypatch.setattr("mpt.optim.parameters.Plan", on_two)
     opt = mpt.SGD(params, lr=1.0, max_grad_norm=6.5)
     opt.step()
-    assert len(opt._status.counts) == 2
+    assert len(opt._stepper.status.counts) == 2
     assert (opt.grad_norm, [p.item() for p in params]) == (13, [-0.5, -1.0, -5.0])
     before = snapshot(opt)
     params[1].grad.fill_(INF)

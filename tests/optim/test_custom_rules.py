@@ -96,7 +96,7 @@ def test_parameters_on_several_devices(monkeypatch):
     eager = Eager(opt := Centered(random_parameters("cpu")))
     eager.train(2)
     eager.check()
-    assert len(opt._status.counts) == 2
+    assert len(opt._stepper.status.counts) == 2
 
 
 def test_empty_tensors_and_those_without_a_gradient_are_left_alone():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mpt
-from mpt.optim import matrices
+from mpt.engine import matrices
 from tests.helpers import (
     BF16,
     FP16,

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 import mpt
 from mpt.bench import memory
-from mpt.optim import matrices
+from mpt.engine import matrices
 from tests.helpers import (
     BF16,
     NAN,

@@ -37,7 +37,7 @@ def local(value: Any) -> Any:
 
 
 def wait_for_uploads(params: Iterable[Any]) -> None:
-    """PreparedCall it before writing them. Under FSDP2's CPU offload, a forward pass only queues the copies of the pinned
+    """Call it before writing them. Under FSDP2's CPU offload, a forward pass only queues the copies of the pinned
     shards to the GPU, in a stream of its own; a write on the host would overtake those."""
     if any(is_distributed(p) and p.device_mesh.device_type == "cuda" and local(p).is_cpu for p in params):
         torch.cuda.synchronize()
