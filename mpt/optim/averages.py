@@ -11,7 +11,7 @@ from mpt.engine.distributed import shards
 from mpt.kernels.slots import Slot
 from mpt.optim.groups import Group, ParamRef, param_refs
 from mpt.optim.masters import Masters
-from mpt.optim.state.allocation import is_seeded
+from mpt.optim.state.seeds import is_seeded
 
 SLOT = Slot("ema", starts_from_weight=True)
 
@@ -45,7 +45,7 @@ def started(masters: Masters) -> dict[torch.Tensor, torch.Tensor]:
         group, values = masters.spec_of(ref.group), masters.state.get(ref.param, {})
         if SLOT in group.rule.slots and values.get(SLOT.name) is not None:
             ref.check()
-            if not is_seeded(group, values) or float(values["step"]):
+            if not is_seeded(group, values) or float(values.get("step", 0)):
                 found[ref.param] = ref.shard_of(SLOT.name, values[SLOT.name])
     return found
 

@@ -1,5 +1,6 @@
 """From what a subclass of `Optimizer` declares to its constructor's signature and a compiled rule."""
 
+import functools
 import inspect
 import keyword
 import re
@@ -82,15 +83,26 @@ def slots(cls: Any) -> list[Slot]:
 
 
 def compiled(cls: Any, hypers: Mapping[str, Any], keeps_average: bool) -> Rule:
-    """For such hyperparameters; see `trace`. It is named after the class and what is switched on."""
+    """For such hyperparameters; see `trace`. A user's rule is traced for each optimizer, since what it closes over
+    may have changed."""
+    compile_ = _compile_built_in if cls.__module__.startswith("mpt.") else _compile
+    return compile_(cls, cls.rule, tuple(hypers.items()), keeps_average)
+
+
+def _compile(cls: Any, rule: Callable[..., Any], items: tuple[tuple[str, Any], ...], keeps_average: bool) -> Rule:
+    """It is named after the class and what is switched on."""
+    hypers = dict(items)
     optional = [key for key, allowed in cls._ranges.items() if allowed.none_if_zero]
     switches = [key for key, value in hypers.items() if value is True or (key in optional and value is not None)]
     author = next(base for base in cls.__mro__ if "rule" in vars(base))
     name = re.sub(r"[^a-z0-9]", "_", "_".join((author.__name__, *switches)).lower())
-    traced = trace(cls.rule, slots(cls), hypers)
-    check_reads_weight(cls.rule, traced)
-    plain_run.check(cls.rule, traced, hypers)
+    traced = trace(rule, slots(cls), hypers)
+    check_reads_weight(rule, traced)
+    plain_run.check(rule, traced, hypers)
     if keeps_average:
         name += f"_{averages.SLOT.name}"
-        traced = trace(averages.averaging(cls.rule), [*slots(cls), averages.SLOT], {**hypers, "ema_decay": LIVE})
+        traced = trace(averages.averaging(rule), [*slots(cls), averages.SLOT], {**hypers, "ema_decay": LIVE})
     return compile_rule(name, traced)
+
+
+_compile_built_in = functools.lru_cache(64)(_compile)

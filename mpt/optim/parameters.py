@@ -25,8 +25,7 @@ from mpt.kernels.specs import DTYPES, Master, Norm, NormSpec, UpdateSpec
 from mpt.kernels.tables import Row
 from mpt.optim import frameworks
 from mpt.optim.groups import Group, GroupSpec, ParamRef, param_refs
-from mpt.optim.state.allocation import StateSpec, is_ready, is_seeded, materialize, state_spec
-from mpt.optim.state.formats import Values
+from mpt.optim.state.allocation import StateSpec, is_ready, materialize, state_spec
 from mpt.optim.state.tensors import States
 from mpt.optim.state.watch import Watch
 
@@ -136,7 +135,7 @@ class BoundParameters:
             batches = Batches(list(map(_matrices, specs)), params.scratch)
         change, groups = materialize(specs, state, bound_grads), {group: k for k, group in enumerate(self._groups)}
         entries = [
-            self._entry(row, spec, bound_grads[row], change.values[row])._replace(
+            self._entry(row, spec, bound_grads[row], change.seeded[row])._replace(
                 position=(position := positions[spec.ref.position]),
                 group=groups[spec.ref.group],
                 replication=replications[position],
@@ -157,7 +156,7 @@ class BoundParameters:
         self._watch = Watch(state, specs)
         return operands
 
-    def _entry(self, row: int, state: StateSpec, grad: torch.Tensor | None, values: Values) -> Entry:
+    def _entry(self, row: int, state: StateSpec, grad: torch.Tensor | None, is_seeded: bool) -> Entry:
         ref, param, group, clamps = state.ref, state.ref.param, state.group, self._list.clamps
         weight = DTYPES[(self._working[row] if self._working else param).dtype]
         grad_dtype = DTYPES.get(param.grad_dtype if grad is None else grad.dtype, weight)  # type: ignore[arg-type]
@@ -171,7 +170,7 @@ class BoundParameters:
             ref.position,
             units=cut_into_units(param) if group.by_units else UnitShape(),
             noise=self._list.noise(self._indices[row]),
-            facts=(param.numel(), gain, is_seeded(group, values)),
+            facts=(param.numel(), gain, is_seeded),
         )
 
     def _name(self, row: int) -> str:

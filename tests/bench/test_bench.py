@@ -172,7 +172,7 @@ def test_the_recipes_agree_and_every_step_clips_normal_numbers(device, dtype):
             before = recipe.master(0).clone()
             trial.run()
             assert not torch.equal(recipe.master(0), before)
-        for weight, state in recipe.optimizer.state.items():
+        for state in recipe.optimizer.state.values():
             assert state["exp_avg_sq"].min() > torch.finfo(torch.float32).smallest_normal
 
 

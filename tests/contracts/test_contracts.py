@@ -43,6 +43,6 @@ def test_it_survives_an_interrupt(device, backend, row):
 
     def spread(visits):
         lines, stride = list(visits.items()), len(visits) // count
-        return lines[stride * TABLE.index(row) // len(TABLE) :: stride][:count]
+        return [lines[0], *lines[stride * TABLE.index(row) // len(TABLE) + 1 :: stride][: count - 1]]
 
     check_interrupts(partial(step_of, row, device), spread)

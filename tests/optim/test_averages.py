@@ -210,3 +210,14 @@ def test_one_that_the_user_set_before_the_first_step_is_kept(how):
         opt.state[p]["ema"] = torch.full((1,), 5.0)
     train(opt, 0)
     assert_ulps(opt.state[p]["ema"], 4.6, 1)
+
+
+def test_an_offloader_does_not_make_the_start_of_an_average_final():
+    model = torch.nn.Linear(4, 4, bias=False)
+    opt = mpt.AdamW(model.parameters(), lr=0.0, ema_decay=0.75)
+    mpt.cast_model(model, BF16, optimizer=opt)
+    model.load_state_dict({"weight": torch.zeros(4, 4)})
+    state = opt.state[model.weight]
+    state.update({key: value.clone() for key, value in state.items()})
+    train(opt, 0)
+    assert_equal(state["ema"], 0.0)

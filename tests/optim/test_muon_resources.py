@@ -48,9 +48,9 @@ def operators_of_a_step(device, count, gradient=1.0):
 def test_operator_calls_grow_only_with_the_number_of_batches(device, monkeypatch):
     monkeypatch.setattr(matrices, "BATCH_ELEMENTS", 40 * 12 * 20)
     few = operators_of_a_step(device, 2)
-    assert few.count("baddbmm.default") == 10
+    assert few.count("baddbmm.out") == 10
     assert operators_of_a_step(device, 40) == few
-    assert operators_of_a_step(device, 41).count("baddbmm.default") == 20
+    assert operators_of_a_step(device, 41).count("baddbmm.out") == 20
 
 
 @host_logic

@@ -46,7 +46,10 @@ def train_step(model, optimizer, windows):
 @pytest.mark.parametrize(
     ("make_model", "in_flight"), [(small_gpt, 1), pytest.param(distilgpt2, 3, marks=pytest.mark.slow)]
 )
-def test_a_step_in_backward_peaks_at_four_bytes_a_parameter_and_what_is_in_flight(device, make_model, in_flight):
+def test_a_step_in_backward_peaks_at_four_bytes_a_parameter_and_what_is_in_flight(
+    device, make_model, in_flight, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its bf16 products take scratch on some CPUs
     model, windows = make_model().to(device, torch.bfloat16), WINDOWS.to(device)
     count = sum(param.numel() for param in model.parameters())
     weights = sum(param.untyped_storage().nbytes() for param in model.parameters())

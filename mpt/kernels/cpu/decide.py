@@ -119,16 +119,18 @@ def _decide(arguments: Pointer) -> None:
 
 
 @functools.cache
-def _kernel(rule: Rule) -> threads.Kernel:
-    def reader(first: int, count: int) -> Any:
-        return traced(_read_settings, types.Tuple([types.float64] * count), FIRST=first, COUNT=count)
+def _reader(first: int, count: int) -> Any:
+    return traced(_read_settings, types.Tuple([types.float64] * count), FIRST=first, COUNT=count)
 
+
+@functools.cache
+def _kernel(rule: Rule) -> threads.Kernel:
     return compile_kernel(
         _decide,
         f"decide_{rule.digest}",
         prepare_rule=rule.prepare,
-        read_step_settings=reader(0, StepSetting.COUNT),
-        read_hypers=reader(GroupSetting.HYPER, rule.hypers),
+        read_step_settings=_reader(0, StepSetting.COUNT),
+        read_hypers=_reader(GroupSetting.HYPER, rule.hypers),
         COEF_COLUMNS=Coef.RULE + rule.coefs,
         SHARES_COEFS=not rule.passes,
     )

@@ -14,7 +14,7 @@ from mpt.engine import admission, layouts, overlap
 from mpt.engine.distributed import shards
 from mpt.engine.layouts import Layout
 from mpt.optim.groups import GroupSpec, ParamRef
-from mpt.optim.state import formats, master_bits, tensors
+from mpt.optim.state import formats, master_bits, seeds, tensors
 from mpt.optim.state.formats import Field, Values
 from mpt.optim.state.tensors import ParamState, States
 
@@ -40,12 +40,6 @@ def state_spec(ref: ParamRef, group: GroupSpec, master_keys: Sequence[str | None
         master_keys = [master_bits.KEYS.get(group.master_format(ref.param.dtype, ref.name))]
     fields = group.format.fields | {key: master_bits.FIELDS[key] for key in master_keys if key}
     return StateSpec(ref, group, fields, layouts.layout_of(ref.weight, group.by_units))
-
-
-def is_seeded(group: GroupSpec, values: Values) -> bool:
-    """Whether its count started from zero, and its slots from the weight, and only steps have written them since."""
-    names = [slot.name for slot in group.rule.slots if slot.starts_from_weight]
-    return bool(names) and all(tensors.is_unedited(values.get(key)) for key in ("step", *names))
 
 
 def _fits(spec: StateSpec, key: str, value: Any) -> bool:
@@ -80,7 +74,7 @@ def reallocate(specs: Sequence[StateSpec], olds: Sequence[Values], keys: Sequenc
     wanted: dict[tuple[str, torch.dtype, torch.device, bool], list[int]] = {}
     for index, (spec, old, stale) in enumerate(zip(specs, olds, keys, strict=True)):
         for key in dict.fromkeys([*stale, *(spec.group.format.coded_keys if converts[index] else ())]):
-            is_fresh = old.get(key) is None
+            is_fresh = old.get(key) is None or tensors.is_unedited(old[key])
             wanted.setdefault((key, spec.fields[key].dtype, spec.ref.weight.device, is_fresh), []).append(index)
     news: list[Values] = [{} for _ in specs]
     with torch.inference_mode(False), torch.no_grad():
@@ -150,6 +144,7 @@ class Change(NamedTuple):
     """State that is ready to be put in place."""
 
     values: list[Values]  # for each spec, all that its entry will hold
+    seeded: list[bool]  # and whether that `seeds.is_seeded`
     commit: list[Callable[[], object]]  # C functions, for `launches.run_atomically`
 
 
@@ -168,10 +163,13 @@ def materialize(specs: Sequence[StateSpec], state: States, grads: Sequence[torch
     # Hashing a tensor runs Python code, but merging a dict of them does not.
     added: dict[torch.Tensor, Values] = {}
     merge: Any = dict.update if isinstance(state, tensors.State) else type(state).update
-    change = Change([], [partial(merge, state, added)])
+    change = Change([], [], [partial(merge, state, added)])
     for spec, entry, old, new in zip(specs, entries, olds, reallocate(specs, olds, stale), strict=True):
         new = {key: value for key, value in new.items() if key in spec.fields or key not in master_bits.FIELDS}
         change.values.append(new)
+        change.seeded.append(seeds.is_unedited(spec.group, new) or seeds.is_seeded(spec.group, entry))
+        if isinstance(entry, ParamState) and old.get("step") is None and change.seeded[-1]:
+            change.commit.append(partial(setattr, entry, "seed_fingerprint", seeds.fingerprint(spec.group, new)))
         if (weight := master_bits.converted_weight(spec.ref, entry, old, new)) is not None:
             change.commit.append(partial(spec.ref.weight.detach().copy_, weight))
         # Through the base classes, whose methods are C functions. One edit is counted for all.

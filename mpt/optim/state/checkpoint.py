@@ -15,8 +15,9 @@ from mpt.optim import frameworks
 from mpt.optim.groups import Group, GroupSpec, ParamRef, param_refs
 from mpt.optim.masters import Masters
 from mpt.optim.state import formats, master_bits
-from mpt.optim.state.allocation import is_seeded, reallocate, state_spec
+from mpt.optim.state.allocation import reallocate, state_spec
 from mpt.optim.state.formats import Values
+from mpt.optim.state.seeds import is_seeded
 from mpt.optim.state.tensors import ParamState, State, States
 from mpt.optim.swap import Weights
 
@@ -32,10 +33,6 @@ _KEPT_OPTIONS = ("master", "state_dtype", "replicated", FORMAT_KEY, "param_names
 def check_format(version: int, newest: int) -> None:
     if version > newest:
         raise ValueError(f"the checkpoint has format {version}, and this version reads up to {newest}; upgrade mpt")
-
-
-def _from_weight(group: GroupSpec) -> list[str]:
-    return [slot.name for slot in group.rule.slots if slot.starts_from_weight]
 
 
 def export(packed: dict[str, Any], masters: Masters, defaults: Group, training_weights: Weights | None) -> None:
@@ -58,7 +55,7 @@ def export(packed: dict[str, Any], masters: Masters, defaults: Group, training_w
             values["remainder"] = values["remainder"].int()  # neither NCCL nor gloo moves int16
         # A distributed checkpoint loads into these very tensors, and only into them. So one that has not started
         # is NaN, which still says so afterwards if the checkpoint lacked it.
-        for name in _from_weight(group) if is_resharded and "step" in values else ():
+        for name in group.format.from_weight if is_resharded and "step" in values else ():
             if is_primed or values.get(name) is None:
                 values[name] = torch.full_like(ref.param.detach(), torch.nan, dtype=torch.float32)
         if training_weights and ref.param in training_weights:
@@ -78,10 +75,10 @@ def _is_same(a: Values, b: Values) -> bool:
 def _is_only_primed(ref: ParamRef, masters: Masters) -> bool:
     """Whether it has taken no step but that with a learning rate of 0, by which a loader gets state to load into."""
     group, values = masters.spec_of(ref.group), masters.state[ref.param]
-    started = [shards.local(values[name]) for name in _from_weight(group) if values.get(name) is not None]
+    started = [shards.local(values[name]) for name in group.format.from_weight if values.get(name) is not None]
     if not started or not is_seeded(group, values):
         return not started
-    count = float(values["step"])
+    count = float(values.get("step", 0))
     return count == 0 or (count == 1 and all(torch.equal(each, master_bits.read(ref, values)) for each in started))
 
 
@@ -264,7 +261,7 @@ def _complete(ref: ParamRef, saved: Values, group: GroupSpec, now: Values) -> No
         ref.check_state("step", saved["step"], torch.Size())
     for key in saved.keys() & {*group.format.names, *master_bits.FIELDS}:
         ref.check_state(key, saved[key])
-    for key in saved.keys() & _from_weight(group):
+    for key in saved.keys() & group.format.from_weight:
         shard = shards.local(saved[key])
         is_unstarted = not absent and saved[key] is not now.get(key) and not float(saved["step"])
         if is_unstarted or (shard.numel() and shard.isnan().all()):

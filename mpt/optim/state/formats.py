@@ -3,8 +3,8 @@
 This is the only way to `eight_bit` and `coded_moment`: other modules do not know how a slot is stored.
 """
 
-import functools
 from collections.abc import Callable, Collection, Mapping
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +52,7 @@ class StateFormat:
                 self.fields[headers] = Field(torch.int16, rule.header_column(k), eight_bit.headers_shape)
             self.fields[key] = Field(TORCH_DTYPES[stored_as(coding)], Row.STATE + k, shape, slot.starts_from_weight)
         self.narrowest = max(map(stored_as, rule.codings(state_dtype)), default=Dtype.FP32)  # for `UpdateSpec.state`
+        self.from_weight = [slot.name for slot in rule.slots if slot.starts_from_weight]
         self.aliases = list(self._kinds)  # the slots whose names are not among the fields; see `with_aliases`
         self.coded_keys = [key for pair in self._kinds.items() for key in eight_bit.keys(*pair)]
 
@@ -85,7 +86,7 @@ class StateFormat:
         return rest
 
 
-format_of = functools.cache(StateFormat)
+format_of = cache(StateFormat)
 
 
 def has_slot(values: Values, name: str) -> bool:
@@ -110,17 +111,27 @@ def with_aliases(values: Values, param: torch.Tensor) -> Values:
     return aliases | values
 
 
+def _restates(value: Any, name: str, values: Mapping[str, Any], param: torch.Tensor) -> bool:
+    """Whether what stands under the name of an 8-bit slot says no more than its codes, as after an offloader."""
+    shard, codes = shards.local(value), partial(Codes.of, values)
+    if isinstance(shard, CodedMoment):
+        return (
+            shard.moment == name and not shard.select and (shard.owner == id(param) or shard.codes.is_part_of(codes()))
+        )
+    if not isinstance(shard, torch.Tensor) or shard.shape != shards.local(param).shape or not shard.numel():
+        return getattr(shard, "shape", None) == (0,)  # see `exported`
+    codes().check(shard.shape, "a parameter")
+    return torch.equal(codes().part(name).decode()[name].to(shard.device), shard)
+
+
 def without_aliases(values: Mapping[str, Any], param: torch.Tensor) -> Values:
     """Without what only stands in for codes that are there too. Any other `CodedMoment` is decoded."""
-    kinds, kept = eight_bit.stored_kinds(values), {}
-    for key, value in values.items():
-        if isinstance(moment := shards.local(value), CodedMoment):
-            is_same = key in kinds and key == moment.moment and not moment.select
-            if not (is_same and (moment.owner == id(param) or moment.codes.is_part_of(Codes.of(values)))):
-                kept[key] = value.clone()
-        elif not (key in kinds and getattr(value, "shape", None) == (0,)):  # see `exported`
-            kept[key] = value
-    return kept
+    kinds = eight_bit.stored_kinds(values)
+    return {
+        key: value.clone() if isinstance(shards.local(value), CodedMoment) else value
+        for key, value in values.items()
+        if key not in kinds or not _restates(value, key, values, param)
+    }
 
 
 def exported(values: Values, param: torch.Tensor, is_resharded: bool, lazy_buffers: Collection[str]) -> Values:

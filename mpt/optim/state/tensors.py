@@ -42,6 +42,7 @@ def _counting_edits(cls: DictType) -> DictType:
 class ParamState(dict[str, Any]):
     # Loaded from a 16-bit run's checkpoint while the parameter was fp32, so its master is yet to be applied.
     has_pending_master = False
+    seed_fingerprint: torch.Tensor | None = None  # see `seeds`
 
     def __reduce__(self) -> Any:
         return OrderedDict, (), None, None, iter(self.items())  # `torch.load` admits this class by default

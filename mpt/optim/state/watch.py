@@ -8,7 +8,8 @@ import torch
 
 from mpt.engine.distributed.shards import local
 from mpt.engine.guard import Guard
-from mpt.optim.state.allocation import StateSpec, is_seeded
+from mpt.optim.state.allocation import StateSpec
+from mpt.optim.state.seeds import is_seeded
 from mpt.optim.state.tensors import ParamState, State, States, edits, origin_of
 
 _address = torch.Tensor.data_ptr
