@@ -58,11 +58,8 @@ class Recipe(ABC):
         values = [value for own in self.optimizer.state.values() for value in own.values()]
         # A quantized moment is an object with tensors in it.
         values += [part for value in values for part in getattr(value, "__dict__", {}).values()]
-        return [
-            value
-            for value in (*self.optimizer.param_groups[0]["params"], *values)
-            if torch.is_tensor(value) and value.nbytes
-        ]
+        tensors = filter(torch.is_tensor, (*self.optimizer.param_groups[0]["params"], *values))
+        return [tensor for tensor in tensors if tensor.nbytes]  # mpt's 8-bit moments have theirs under other keys
 
     def begin_iteration(self) -> None:
         """Scales a loss, as a training loop does before its backward pass."""

@@ -1,7 +1,7 @@
 """What a kernel is specialised for. Equal specs share one compilation."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -46,8 +46,8 @@ class Norm(IntEnum):
     POWERS = 4  # of any other order
 
 
-class MatrixFunction(Protocol):
-    """Of whole matrices, so torch runs it and no kernel. It must be hashable. `engine.newton_schulz` is one."""
+class MatrixFunction(Hashable, Protocol):
+    """Of whole matrices, so torch runs it and no kernel. `engine.newton_schulz` is one."""
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         """On one plain tensor."""

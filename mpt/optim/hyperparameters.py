@@ -104,7 +104,7 @@ def _number(value: Any, name: str, allowed: Range | None, check: bool, live: lis
 
 def select(condition: Any, a: Any, b: Any) -> Any:
     """`torch.where` on a condition among hyperparameters, which is a plain bool when a rule runs on plain tensors."""
-    return torch.where(condition, a, b) if isinstance(condition, Tracer) else a if condition else b
+    return (a if condition else b) if type(condition) is not Tracer else torch.where(condition, a, b)  # type: ignore[call-overload]
 
 
 def with_l2(g: Any, w: Any, strength: Any) -> Any:

@@ -188,7 +188,7 @@ def measure_pass(spec: NormSpec) -> Pass:
     tensors = attrgetter("rows", "owners", "settings", "partials")
     limits = Limits(instructions_per_element=POWERS_INSTRUCTIONS if spec.kind == Norm.POWERS else READ_INSTRUCTIONS)
     traits = Traits(limits, Blocks.CONSECUTIVE, guarded_arithmetic=spec.clamps)
-    return Pass(kernel, tensors, CANDIDATES, tuple(spec.streams.items()), spec.bytes_moved, Row.MOMENT, traits)
+    return Pass(kernel, tensors, CANDIDATES, tuple(spec.streams.items()), spec.bytes_moved, Row.STATE, traits)
 
 
 def measure(tables: Tables, spec: NormSpec, span: Span) -> Launch:

@@ -183,7 +183,7 @@ def _measure_units(
     chunk = first + tl.program_id(0)
     while chunk < end:
         row_at = rows + tl.load(owners + chunk)
-        row = load_tuple(row_at, Row.MOMENT)
+        row = load_tuple(row_at, Row.STATE)
         start, count = extent(row_at, chunk)
         raw, clipped = tl.zeros((), tl.float64), tl.zeros((), tl.float64)
         if row[Row.GRAD] != ABSENT:
@@ -206,4 +206,4 @@ def units_pass(spec: NormSpec) -> Pass:
     kernel = Kernel(_measure_units, f"measure_{spec.name}", REGISTERS, **constants)
     tensors = attrgetter("rows", "owners", "settings", "partials", "pieces", "factors")
     traits = Traits(Limits(instructions_per_element=READ_INSTRUCTIONS * len(spec.streams)), Blocks.ALTERNATIVE)
-    return Pass(kernel, tensors, CANDIDATES, tuple(spec.streams.items()), spec.bytes_moved, Row.MOMENT, traits)
+    return Pass(kernel, tensors, CANDIDATES, tuple(spec.streams.items()), spec.bytes_moved, Row.STATE, traits)

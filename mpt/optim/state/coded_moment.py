@@ -20,30 +20,30 @@ class CodedMoment(torch.Tensor):
     codes: Codes
     moment: str
     owner: int | None  # the id of its parameter, if it is no more than another name for that one's codes
-    select: Callable[[torch.Tensor], torch.Tensor] | None  # which view of the moment it is, if not the whole
+    as_view: Callable[[torch.Tensor], torch.Tensor] | None  # which view of the moment it is, if not the whole
 
     __torch_function__ = torch.nn.Parameter.__torch_function__  # type: ignore[assignment]
     nbytes = 0  # its codes stand beside it, and are counted there
 
-    def __new__(cls, codes: Codes, moment: str, owner: int | None = None, select: Any = None) -> "CodedMoment":
+    def __new__(cls, codes: Codes, moment: str, owner: int | None = None, as_view: Any = None) -> "CodedMoment":
         stored = codes.tensors[moment][0]
-        like = select(torch.empty_like(stored, dtype=torch.float32, device="meta")) if select else stored
+        like = as_view(torch.empty_like(stored, dtype=torch.float32, device="meta")) if as_view else stored
         self = torch.Tensor._make_wrapper_subclass(
             cls,
             like.shape,
             like.stride(),
             like.storage_offset(),
-            dtype=like.dtype if select else torch.float32,
+            dtype=like.dtype if as_view else torch.float32,
             device=stored.device,
         )
-        vars(self).update(codes=codes, moment=moment, owner=owner, select=select)
+        vars(self).update(codes=codes, moment=moment, owner=owner, as_view=as_view)
         return self
 
-    def _selected(self, whole: torch.Tensor) -> torch.Tensor:
-        return self.select(whole) if self.select else whole
+    def _viewed(self, whole: torch.Tensor) -> torch.Tensor:
+        return self.as_view(whole) if self.as_view else whole
 
     def decoded(self) -> torch.Tensor:
-        return self._selected(self.codes.part(self.moment).decode()[self.moment])
+        return self._viewed(self.codes.part(self.moment).decode()[self.moment])
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -58,7 +58,7 @@ class CodedMoment(torch.Tensor):
         floats = {key: codes.decode() for key, codes in written.items()}
 
         def plain(each: "CodedMoment") -> torch.Tensor:
-            return each._selected(floats[id(each.codes)][each.moment]) if id(each.codes) in floats else each.decoded()
+            return each._viewed(floats[id(each.codes)][each.moment]) if id(each.codes) in floats else each.decoded()
 
         plain_args, plain_kwargs = tree_map_only(cls, plain, (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
@@ -68,15 +68,15 @@ class CodedMoment(torch.Tensor):
 
     def _without_decoding(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is _aten.detach.default:
-            return CodedMoment(self.codes, self.moment, self.owner, self.select)
+            return CodedMoment(self.codes, self.moment, self.owner, self.as_view)
         if func is _aten._to_copy.default and kwargs.get("device") and kwargs.get("dtype") in (None, self.dtype):
             codes = self.codes.part(self.moment, lambda tensor: tensor.to(kwargs["device"], copy=True))
-            return CodedMoment(codes, self.moment, None, self.select)
+            return CodedMoment(codes, self.moment, None, self.as_view)
         if not func.is_view:
             return None
 
         def view(whole: torch.Tensor) -> Any:
-            return func(self._selected(whole), *args, **kwargs)
+            return func(self._viewed(whole), *args, **kwargs)
 
         shapes = func(torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta"), *args, **kwargs)
         if torch.is_tensor(shapes):

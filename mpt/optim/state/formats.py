@@ -115,9 +115,8 @@ def _restates(value: Any, name: str, values: Mapping[str, Any], param: torch.Ten
     """Whether what stands under the name of an 8-bit slot says no more than its codes, as after an offloader."""
     shard, codes = shards.local(value), partial(Codes.of, values)
     if isinstance(shard, CodedMoment):
-        return (
-            shard.moment == name and not shard.select and (shard.owner == id(param) or shard.codes.is_part_of(codes()))
-        )
+        is_whole = shard.moment == name and not shard.as_view
+        return is_whole and (shard.owner == id(param) or shard.codes.is_part_of(codes()))
     if not isinstance(shard, torch.Tensor) or shard.shape != shards.local(param).shape or not shard.numel():
         return getattr(shard, "shape", None) == (0,)  # see `exported`
     codes().check(shard.shape, "a parameter")

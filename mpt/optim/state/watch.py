@@ -35,7 +35,7 @@ class Watch:
         # While none of them has died, no other tensor can have taken one's id or address.
         self._dead: list[Any] = []
         watched = [*tensors, *aliases, *(origin.memory() for origin in origins if origin)]
-        self._weakrefs = [weakref.ref(each, self._dead.append) for each in watched]
+        self._weakrefs: list[Any] = [weakref.ref(each, self._dead.append) for each in watched]
         self._ids, self._all = list(map(id, (*tensors, *aliases))), _Snapshot(tensors)
         self._versions = list(dict.fromkeys(origin.version for origin in origins if origin))
         self._version_holders = [version.holder for version in self._versions]
