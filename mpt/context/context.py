@@ -256,7 +256,7 @@ class MixedPrecisionContext:
         scaler = self._scaler._loading(scaler_state) if uses_scaler else []
         targets = Operand([*masters.tensors, *working.tensors], lambda k: masters.name(k % len(names)))
         # A copy of a master that is handed back: one row may not read what another writes.
-        own = [
+        apart = [
             saved.clone() if saved.is_set_to(leaf) else saved
             for saved, leaf in zip(sources.tensors, masters.tensors, strict=True)
         ]
@@ -264,7 +264,7 @@ class MixedPrecisionContext:
             raise ValueError("the checkpoint has an optimizer's state; make the context with the same optimizer=")
         (optimizer := self._new_optimizer(held)).load(state_dict.get("optimizer"))
         replace = Launch(ASSIGNMENT, (partial(vars(self).update, _optimizer=optimizer),), native=True)
-        operations.copy(targets, Operand(own * 2, lambda k: sources.name(k % len(names)))).run(*scaler, replace)
+        operations.copy(targets, Operand(apart * 2, lambda k: sources.name(k % len(names)))).run(*scaler, replace)
         held.masters.note_cast(names)
 
     def reset(self) -> None:

@@ -52,7 +52,7 @@ class Plan:
             members.setdefault(entry.device, []).append(index)
         self.entries, self.devices = entries, list(members)
         self.on_gpu = any(device.type == "cuda" for device in self.devices)
-        self.members = [np.array(own, np.int64) for own in members.values()]
+        self.members = [np.array(indices, np.int64) for indices in members.values()]
         self._hypers = [rule.hypers for rule in rules]
         offsets = group_offsets(self._hypers)
         self.spans_ranks = ranks.shard_group is not None or any(each.shard for each in ranks.tensors.values())
@@ -62,8 +62,8 @@ class Plan:
             self._levels, sums = max(rule.first_matrix_pass for rule in rules), max(rule.sums for rule in rules)
             self._reductions = Totals(ranks, sums, self.devices[0]) if sums else None
             self.parts = [
-                DeviceTable(device, [entries[k] for k in own], rules, offsets, self.status, self._reductions)
-                for device, own in members.items()
+                DeviceTable(device, [entries[k] for k in indices], rules, offsets, self.status, self._reductions)
+                for device, indices in members.items()
             ]
             joins = self.spans_ranks or len(self.parts) > 1
             self.totals = Totals(ranks, Partial.COUNT, self.devices[0]) if joins else None
@@ -87,8 +87,8 @@ class Plan:
         """From address columns with a value for each entry."""
         if len(self.parts) == 1:
             return (self.parts[0].rows_with(addresses),)
-        own = ({column: values[members] for column, values in addresses.items()} for members in self.members)
-        return tuple(map(DeviceTable.rows_with, self.parts, own))
+        by_device = ({column: values[members] for column, values in addresses.items()} for members in self.members)
+        return tuple(map(DeviceTable.rows_with, self.parts, by_device))
 
     def prepare(self, rows: Rows, settings: Settings, stages: Stages) -> Queue:
         """Compiles what is missing, and sends what has changed to the devices. The queue does all the rest."""
@@ -102,8 +102,8 @@ class Plan:
                 queue = self._queues[key] = Queue(list(self._launches(stages, shares_overflow, capturing)))
         if settings != self._encoded[0]:
             self._encoded = settings, [self._encode(part, settings, stages, capturing) for part in self.parts]
-        for part, own, (table, coefs, _) in zip(self.parts, rows, self._encoded[1], strict=True):
-            part.rows.send(own, capturing)
+        for part, part_rows, (table, coefs, _) in zip(self.parts, rows, self._encoded[1], strict=True):
+            part.rows.send(part_rows, capturing)
             part.settings.send(table, capturing)
             if coefs is not None:
                 part.coefs.send(coefs, capturing)

@@ -73,7 +73,7 @@ class InBackward:
                 )
         if self in _open_blocks:
             raise RuntimeError("in_backward() is already open for this optimizer; use one block around backward()")
-        self._swap.ensure_training_weights()
+        self._swap.before_update()
 
     def check_not_updating(self) -> None:
         if self in _open_blocks and self._done:

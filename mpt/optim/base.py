@@ -137,7 +137,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _step(self, grad_norm: torch.Tensor | None = None) -> None:
         check_not_tracing()
-        self._swap.ensure_training_weights()
+        self._swap.before_update()
         stepper, state = self._stepper, self._fused_state()
         if stepper.inputs.check:
             stepper.inputs.check()
@@ -202,17 +202,17 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     # Masters
 
-    def _masters(self, of_training_weights: bool = True) -> Masters:
-        if of_training_weights:
-            self._swap.ensure_training_weights()
+    def _masters(self) -> Masters:
         spec_of = functools.cache(lambda index: self._read_group(self.param_groups[index], check=False)[0])
         return Masters(self.param_groups, self._fused_state(), spec_of)
 
     def _changing_masters(self, change: Callable[[Masters], None]) -> None:
+        self._swap.check_not_swapped()
         change(self._masters())
 
     def master_weights(self, p: torch.Tensor) -> torch.Tensor:
         """A copy of the parameter's fp32 value."""
+        self._swap.check_not_swapped()
         return self._masters().get(self._index.find(self.param_groups, p))
 
     def set_master_weights(self, p: torch.Tensor, value: torch.Tensor) -> None:
@@ -222,7 +222,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def master_state_dict(self, model: torch.nn.Module, ema: bool = False) -> dict[str, Any]:
         """`model.state_dict()`, with copies of the optimized weights in full fp32, or with `ema` of their averages.
         DTensors stay DTensors."""
-        masters = self._masters(of_training_weights=not ema)
+        if not ema:
+            self._swap.check_not_swapped()
+        self._swap.undo_loaded_swap()
+        masters = self._masters()
         return masters.state_dict(model, averages.reader(masters) if ema else masters.get)
 
     def load_master_state_dict(self, model: torch.nn.Module, state: Mapping[str, Any]) -> None:

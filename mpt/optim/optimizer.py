@@ -175,8 +175,10 @@ class Optimizer(FusedOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         def export(_: Any, packed: dict[str, Any]) -> None:
-            swapped = self._swap.training_weights
-            checkpoint.export(packed, self._masters(of_training_weights=swapped is None), self.defaults, swapped)
+            self._swap.undo_loaded_swap()
+            for group in packed["param_groups"]:
+                group.update(checkpoint.plain({**self.defaults, **group}))
+            checkpoint.export(packed, self._masters(), self._lazy_buffers, self._swap.training_weights)
 
         with self.register_state_dict_post_hook(export, prepend=True):  # ahead of the user's hooks
             return super().state_dict()
@@ -202,14 +204,13 @@ class Optimizer(FusedOptimizer):
             after(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        swapped = self._swap.training_weights
-        if swapped is None:
-            self._swap.ensure_training_weights()
-        return {**super().__getstate__(), **checkpoint.pickled(self.state), "_training_weights": swapped}
+        self._swap.undo_loaded_swap()
+        state = {**super().__getstate__(), **checkpoint.pickled(self.state)}
+        return state | {"_training_weights": self._swap.training_weights}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        if (ledger := state.pop("_ledger", None)) is not None:  # release 0.1.0's; see `legacy`
+        if (ledger := state.pop("_ledger", None)) is not None:  # the first release's; see `legacy`
             tensors = {"counts": ledger.status.values(), "norms": ledger.norm.values()}
             status = {**tensors, "has_norm": state.pop("_has_norm"), "alarms_seen": ledger._alarms_seen}
             state.update(_status=status, _shard_group=None, _skip_grad_norm=None)

@@ -118,6 +118,8 @@ class BoundParameters:
         self._params = [ref.param for ref in self._refs]
         self._working = params.working and [params.working[index] for index in self._indices]
         self._is_sharded = shards.any_distributed(self._params)
+        # A parameter whose gradient has just been finished is no longer on its way to the GPU.
+        self._offloaded = [] if subset else list(filter(shards.is_offloaded, self._params))
         # All parameters together have all groups, so that every rank makes the same collectives.
         self._groups = sorted({ref.group for ref in refs}) if subset else list(range(len(params.specs)))
 
@@ -210,6 +212,7 @@ class BoundParameters:
         if self._is_sharded:
             written = [ref.param for ref, grad in zip(self._candidates, grads, strict=True) if grad is not None]
             torch.autograd.graph.increment_version(written)
+            shards.wait_for_uploads(self._offloaded)
         self._watch.mark_written()
 
 

@@ -21,7 +21,7 @@ Weights = Mapping[torch.Tensor, torch.Tensor]  # by parameter, this rank's shard
 class Swap:
     def __init__(self) -> None:
         self.training_weights: Weights | None = None  # while others are in the model
-        # From a checkpoint that was saved meanwhile, until they are first needed: those, and the others.
+        # From a checkpoint that was saved meanwhile, until the next update: those, and the others.
         self._loaded: tuple[Weights, Weights] | None = None
 
     def _write(self, weights: Weights, **attributes: Any) -> None:
@@ -37,7 +37,8 @@ class Swap:
             self._write(self.training_weights, training_weights=None)
 
     def swapped(self, weights: Weights) -> contextlib.AbstractContextManager[None]:
-        self.ensure_training_weights()
+        self.check_not_swapped()
+        self.undo_loaded_swap()
         kept = {param: shards.local(param).detach().clone() for param in weights}
         return always_undone(partial(self._write, weights, training_weights=kept), self._swap_back)
 
@@ -49,20 +50,24 @@ class Swap:
         """From a checkpoint. If it was saved during a swap, the model's part holds the `swapped` weights."""
         self._write(training_weights, _loaded=(training_weights, swapped) if training_weights else None)
 
-    def ensure_training_weights(self) -> None:
-        """Call it before anything takes the model's weights for those that are trained."""
-        if self.training_weights is None and self._loaded is None:
+    def before_update(self) -> None:
+        if self.training_weights is not None or self._loaded:
+            self.check_not_swapped()
+            self.undo_loaded_swap()
+            self._loaded = None
+
+    def undo_loaded_swap(self) -> None:
+        """If the model's part of such a checkpoint was loaded last."""
+        if not self._loaded or self.training_weights is not None:
             return
-        self.check_not_swapped()
-        training, swapped = self._loaded or ({}, {})
+        training, swapped = self._loaded
 
         def holds(param: torch.Tensor, value: torch.Tensor) -> bool:
             weight = shards.local(param).detach()
             return torch.equal(weight, value.to(training[param].dtype).to(weight))
 
-        overwritten = {p: training[p] for p, value in swapped.items() if holds(p, value) and not holds(p, training[p])}
-        self._write(overwritten, _loaded=None)
-        if overwritten:
+        if overwritten := {p: training[p] for p in swapped if holds(p, swapped[p]) and not holds(p, training[p])}:
+            self._write(overwritten, _loaded=None)
             warnings.warn(
                 "this checkpoint was saved within ema_weights(), and loading the model after the optimizer has put the "
                 "averages in place of the training weights. Those are back now, but any gradient so far was taken at "

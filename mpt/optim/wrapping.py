@@ -303,7 +303,7 @@ class MasterOptimizer(FusedOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        if (fused := state.pop("_fused", None)) is not None:  # release 0.2.0's; see `legacy`
+        if (fused := state.pop("_fused", None)) is not None:  # an earlier release's; see `legacy`
             state = {**vars(fused), **state, "_widened": {"state": fused.state}}
         if widened := state.get("_widened"):
             state["_widened"] = checkpoint.unpickled(widened["state"], widened.get("_pending_masters", ()))

@@ -36,10 +36,14 @@ def local(value: Any) -> Any:
     return value.wait() if hasattr(type(value), "trigger_wait") else value
 
 
+def is_offloaded(param: Any) -> bool:
+    return is_distributed(param) and param.device_mesh.device_type == "cuda" and local(param).is_cpu
+
+
 def wait_for_uploads(params: Iterable[Any]) -> None:
     """Call it before writing them. Under FSDP2's CPU offload, a forward pass only queues the copies of the pinned
     shards to the GPU, in a stream of its own; a write on the host would overtake those."""
-    if any(is_distributed(p) and p.device_mesh.device_type == "cuda" and local(p).is_cpu for p in params):
+    if any(map(is_offloaded, params)):
         torch.cuda.synchronize()
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from mpt.engine.distributed import shards
 from mpt.optim import frameworks
@@ -35,41 +34,29 @@ def check_format(version: int, newest: int) -> None:
         raise ValueError(f"the checkpoint has format {version}, and this version reads up to {newest}; upgrade mpt")
 
 
-def export(packed: dict[str, Any], masters: Masters, defaults: Group, training_weights: Weights | None) -> None:
+def export(
+    packed: dict[str, Any], masters: Masters, lazy_buffers: Collection[str], training_weights: Weights | None
+) -> None:
     """Completes the state dict that torch has packed."""
     is_resharded = frameworks.is_distributed_checkpoint_calling()
     refs = [ref for ref in param_refs(masters.groups) if ref.position in packed["state"]]
     is_primed = is_resharded and not training_weights and all(_is_only_primed(ref, masters) for ref in refs)
     for ref in refs:
-        entry, group = packed["state"][ref.position], masters.spec_of(ref.group)
-        values = formats.exported(entry, ref.param, is_resharded, group.lazy_buffers)
-        if ref.param.dtype == torch.float32 and not getattr(entry, "has_pending_master", False):
-            values = {
-                key: value for key, value in values.items() if key not in master_bits.FIELDS
-            }  # from before a cast
-        if (
-            dist.is_available()
-            and dist.is_initialized()
-            and getattr(values.get("remainder"), "dtype", None) == torch.int16
-        ):
-            values["remainder"] = values["remainder"].int()  # neither NCCL nor gloo moves int16
+        entry = packed["state"][ref.position]
+        values = formats.exported(entry, ref.param, is_resharded, lazy_buffers)
+        master_bits.export_(ref, entry, values)
         # A distributed checkpoint loads into these very tensors, and only into them. So one that has not started
         # is NaN, which still says so afterwards if the checkpoint lacked it.
-        for name in group.format.from_weight if is_resharded and "step" in values else ():
+        for name in masters.spec_of(ref.group).format.from_weight if is_resharded and "step" in values else ():
             if is_primed or values.get(name) is None:
                 values[name] = torch.full_like(ref.param.detach(), torch.nan, dtype=torch.float32)
         if training_weights and ref.param in training_weights:
             values[_TRAINING_WEIGHT] = shards.wrapped_like(training_weights[ref.param], ref.param)
-        packed["state"][ref.position] = entry if _is_same(values, entry) else values
+        if values.keys() != entry.keys() or any(values[key] is not entry[key] for key in entry):
+            packed["state"][ref.position] = values  # otherwise, as in torch, it is the live dict
     for group in packed["param_groups"]:
-        group.update(
-            plain({**defaults, **group}), **{FORMAT_KEY: _FORMAT_WHILE_SWAPPED if training_weights else FORMAT}
-        )
+        group[FORMAT_KEY] = _FORMAT_WHILE_SWAPPED if training_weights else FORMAT
         group["state_dtype"] = str(group["state_dtype"])  # torch cannot gather a state dict that holds a dtype
-
-
-def _is_same(a: Values, b: Values) -> bool:
-    return a.keys() == b.keys() and all(a[key] is b[key] for key in a)
 
 
 def _is_only_primed(ref: ParamRef, masters: Masters) -> bool:

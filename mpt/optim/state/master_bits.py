@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from mpt.engine.distributed import shards
 from mpt.kernels import eager
@@ -15,8 +16,18 @@ KEYS = {Master.SPLIT: "remainder", Master.FULL: "master"}
 FIELDS = {"remainder": Field(torch.int16, Row.MASTER), "master": Field(torch.float32, Row.MASTER)}
 
 
+def export_(ref: ParamRef, entry: Values, values: Values) -> None:
+    """Edits the `values` that are saved of a parameter's `entry`."""
+    if ref.param.dtype == torch.float32 and not getattr(entry, "has_pending_master", False):
+        for key in FIELDS:  # left from before a cast, and a loader would apply it
+            values.pop(key, None)
+    is_among_ranks = dist.is_available() and dist.is_initialized()
+    if is_among_ranks and getattr(values.get("remainder"), "dtype", None) == torch.int16:
+        values["remainder"] = values["remainder"].int()  # neither NCCL nor gloo moves int16
+
+
 def narrowed(key: str, value: Any) -> Any:
-    """Undoes `checkpoint.exported`. Not only on loading: `ZeroRedundancyOptimizer` puts state in place by itself."""
+    """Undoes `export_`. Not only on loading: `ZeroRedundancyOptimizer` puts state in place by itself."""
     return value.short() if key == "remainder" and getattr(value, "dtype", None) == torch.int32 else value
 
 
