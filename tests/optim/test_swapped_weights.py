@@ -6,6 +6,8 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import mpt
 from tests.contracts import routes
@@ -182,3 +184,18 @@ def test_a_copy_of_the_optimizer_alone_holds_the_training_weights(duplicate):
     with opt.ema_weights():
         twin = duplicate(opt)
     assert_same_bits(snapshot(twin), snapshot(opt))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+def test_the_remedy_of_that_warning_loads_a_distributed_checkpoint_whole(tmp_path):
+    def state_of(run):
+        return dict(zip(("model_state_dict", "optim_state_dict"), get_state_dict(run.model, run.opt), strict=True))
+
+    run = start(find("Adam", "step")).train(0, 1)
+    with run.opt.ema_weights():
+        dcp.save(state_of(run), checkpoint_id=tmp_path)
+    state_of(resumed := run.another())
+    with resumed.opt.ema_weights():
+        dcp.load(state := state_of(resumed), checkpoint_id=tmp_path)
+    set_state_dict(resumed.model, resumed.opt, **state)
+    assert_same_bits(resumed.train(2).snapshot(), run.train(2).snapshot())
