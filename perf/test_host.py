@@ -10,7 +10,7 @@ import mpt
 standin = pytest.importorskip("mpt.kernels.gpu.standin")
 
 
-class Idle(standin.StandInDriver):
+class IdleDriver(standin.StandInDriver):
     def run(self, launch):
         pass
 
@@ -26,5 +26,5 @@ def test_host_time_for_300_tensors(benchmark, moving):
             p.grad = grad
         opt.param_groups[0]["lr"] *= 0.999 if moving else 1
 
-    with standin.standing_in(Idle()):
+    with standin.standing_in(IdleDriver()):
         benchmark.pedantic(opt.step, setup=backward, rounds=500, warmup_rounds=5)

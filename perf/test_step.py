@@ -45,7 +45,7 @@ def size(request):
 
 @pytest.fixture(scope="module", params=[("resnet50", "bf16")], ids="-".join)
 def operands(request):
-    return toolkit.Operands(problem_of(*request.param, [], functions=True))
+    return toolkit.Inputs(problem_of(*request.param, [], functions=True))
 
 
 def time_trial(benchmark, problem, trial):

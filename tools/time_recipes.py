@@ -40,7 +40,7 @@ class MuonWithFp32Products(torch.optim.Muon):
             super().step()
 
 
-class Idle(torch.optim.SGD):
+class IdleSGD(torch.optim.SGD):
     """Takes the two steps by which contenders are compared, and then none. That leaves the work around it."""
 
     def __init__(self, params: Any) -> None:
@@ -87,8 +87,8 @@ TABLES: dict[str, Callable[[Problem], dict[str, recipes.Recipe]]] = {
         "stock, fp32 mm": stock(problem, MuonWithFp32Products),
     },
     "around-inner": lambda problem: {
-        "mpt": Ours(problem, partial(mpt.MasterOptimizer, Idle)),
-        "stock": stock(problem, Idle),
+        "mpt": Ours(problem, partial(mpt.MasterOptimizer, IdleSGD)),
+        "stock": stock(problem, IdleSGD),
     },
     "ema": lambda problem: {"without": Ours(problem, mpt.AdamW), "with": Ours(problem, mpt.AdamW, ema_decay=0.9999)},
     "context": lambda problem: {"AdamW": Ours(problem, mpt.AdamW, master="fp32"), "context": Context(problem)},

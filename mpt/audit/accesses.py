@@ -7,13 +7,13 @@ import os
 from collections import Counter
 
 from mpt.audit.machine import Listing
-from mpt.audit.readings import Access
+from mpt.audit.readings import AccessReading
 
 
-def read(code: Listing) -> list[Access]:
+def read(code: Listing) -> list[AccessReading]:
     counts = Counter((each.file, each.line, each.access, each.bits) for each in code.instructions if each.access)
     return [
-        Access(os.path.basename(file), line, kind, bits or None, count, _statement(file, line))
+        AccessReading(os.path.basename(file), line, kind, bits or None, count, _statement(file, line))
         for (file, line, kind, bits), count in sorted(counts.items())
     ]
 

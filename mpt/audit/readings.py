@@ -34,7 +34,7 @@ class KernelReading:
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessReading:
     """The instructions of one kind and width with which one line of source reaches global memory."""
 
     file: str  # without the folder
@@ -54,14 +54,14 @@ class ScriptKernel(KernelReading):
     occupancy: float  # the share of a multiprocessor's warps that can be resident; 0 if the kernel does not fit
     limited_by: str
     instructions: int
-    accesses: list[Access]
+    accesses: list[AccessReading]
 
 
-Kernel = TypeVar("Kernel", bound=KernelReading, covariant=True)
+KernelT = TypeVar("KernelT", bound=KernelReading, covariant=True)
 
 
 @dataclass(frozen=True)
-class TargetReading(Generic[Kernel]):
+class TargetReading(Generic[KernelT]):
     assembler: str
-    kernels: Mapping[str, Kernel]
+    kernels: Mapping[str, KernelT]
     launches: dict[str, list[str]]  # each scenario's kernels, in order; a script has no scenarios

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
-from mpt.audit.readings import Access, BlockPath, ScriptKernel, TargetReading
+from mpt.audit.readings import AccessReading, BlockPath, ScriptKernel, TargetReading
 from mpt.reporting.tables import aligned
 
 FORMAT = "mpt-audit"
@@ -64,7 +64,7 @@ def _accesses(kernel: ScriptKernel) -> str:
     return aligned(rows, left=(1, 2, 4))
 
 
-def _width(access: Access) -> str:
+def _width(access: AccessReading) -> str:
     return f"{access.count} x {access.bits or 'tile':>3}"
 
 

@@ -22,12 +22,12 @@ from mpt.reporting.errors import UsageError
 _WANTS_GPU = re.compile(r"cuda|nvidia driver|torch\.accelerator", re.IGNORECASE)
 
 
-class Result(NamedTuple):
+class ScriptAudit(NamedTuple):
     reading: TargetReading[ScriptKernel]
     refused: dict[str, str]  # why a configuration of an autotuner does not compile
 
 
-def audit(script: Path, target: str) -> Result:
+def audit(script: Path, target: str) -> ScriptAudit:
     """In a new process, since a module may choose its kernels or configurations for the target as it is imported."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
@@ -41,7 +41,7 @@ def audit(script: Path, target: str) -> Result:
             raise UsageError(f"{script} crashed or called os._exit on {target}; see the output above") from None
 
 
-def _audit(script: Path, target: str, environment: dict[str, str]) -> Result:
+def _audit(script: Path, target: str, environment: dict[str, str]) -> ScriptAudit:
     os.environ.clear()
     os.environ.update(environment)
     os.dup2(2, 1)  # what the script prints stays out of the report
@@ -64,7 +64,7 @@ def _audit(script: Path, target: str, environment: dict[str, str]) -> Result:
             "look for a branch on torch.cuda.is_available() or is_cuda, which are false here, or for TRITON_INTERPRET"
         )
     kernels = variants.named([_read(binary, target) for binary in launched])
-    return Result(TargetReading(binaries.assembler(launched[0]), kernels, {}), captured.refused)
+    return ScriptAudit(TargetReading(binaries.assembler(launched[0]), kernels, {}), captured.refused)
 
 
 def _read(binary: Any, target: str) -> ScriptKernel:

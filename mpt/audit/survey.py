@@ -7,40 +7,42 @@ from mpt.audit import binaries, paths
 from mpt.audit.readings import KernelReading, TargetReading
 from mpt.audit.scenarios import Scenario
 from mpt.kernels.gpu import standin
-from mpt.kernels.gpu.jit import Call
+from mpt.kernels.gpu.jit import BoundKernel
 from mpt.kernels.launches import Launch, observed
 
 
-def read_kernel(call: Call) -> KernelReading:
-    listing = binaries.listing(call.binary)
-    reading = replace(binaries.read(call.binary), contractions=sum(each.is_contracted for each in listing.instructions))
-    if call.walk is None:
+def read_kernel(kernel: BoundKernel) -> KernelReading:
+    listing = binaries.listing(kernel.binary)
+    reading = replace(
+        binaries.read(kernel.binary), contractions=sum(each.is_contracted for each in listing.instructions)
+    )
+    if kernel.walk is None:
         return reading
-    job = call.walk.job
+    job = kernel.walk.job
     return replace(reading, paths=paths.read(listing, job), streams=len(job.streams), limits=job.traits.limits)
 
 
-def calls_of(scenario: Scenario) -> list[Call]:
+def calls_of(scenario: Scenario) -> list[BoundKernel]:
     """Runs the scenario, and returns the kernels that it launches, in order."""
-    calls: list[Call] = []
+    launched: list[BoundKernel] = []
 
     def note(launch: Launch) -> None:
-        calls.extend(launch.kernel or ())
+        launched.extend(launch.kernel or ())
         launch.run()
 
     with observed(note):
         scenario()
-    return calls
+    return launched
 
 
-def _other_candidates(call: Call) -> dict[str, Call]:
-    if (walk := call.walk) is None:
+def _other_candidates(kernel: BoundKernel) -> dict[str, BoundKernel]:
+    if (walk := kernel.walk) is None:
         return {}
     others = {
-        f"{call.name}[{setting.block}x{setting.warps}{',evict' * setting.streams}]": walk.bind(setting)
+        f"{kernel.name}[{setting.block}x{setting.warps}{',evict' * setting.streams}]": walk.bind(setting)
         for setting in walk.job.candidates
     }
-    return {name: other for name, other in others.items() if other.binary is not call.binary}
+    return {name: other for name, other in others.items() if other.binary is not kernel.binary}
 
 
 def survey(target: str, scenarios: Mapping[str, Scenario], candidates: bool = False) -> TargetReading:
@@ -48,10 +50,10 @@ def survey(target: str, scenarios: Mapping[str, Scenario], candidates: bool = Fa
     # This driver describes no hardware, so nothing is tuned and every pass has its default setting.
     with standin.standing_in(standin.StandInDriver(target)):
         made = {name: calls_of(scenario) for name, scenario in scenarios.items()}
-        compiled = {call.name: call for calls in made.values() for call in calls}
-        for call in list(compiled.values()) if candidates else ():
-            compiled |= _other_candidates(call)
+        compiled = {kernel.name: kernel for launched in made.values() for kernel in launched}
+        for kernel in list(compiled.values()) if candidates else ():
+            compiled |= _other_candidates(kernel)
     kernels = {name: read_kernel(compiled[name]) for name in sorted(compiled)}
-    launches = {name: [call.name for call in calls] for name, calls in made.items()}
+    launches = {name: [kernel.name for kernel in launched] for name, launched in made.items()}
     binary = next(iter(compiled.values())).binary
     return TargetReading(binaries.assembler(binary), kernels, launches)

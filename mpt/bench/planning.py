@@ -21,7 +21,7 @@ class DoesNotFit(UsageError):
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     """Each group is timed in rounds of its own, and starts with mpt. The first has all the gated rows."""
 
     problem: Problem
@@ -35,7 +35,7 @@ def known(optimizer: str = DEFAULT) -> dict[str, type[Recipe]]:
     return BY_OPTIMIZER[optimizer] | peers.of(optimizer)
 
 
-def plan(problem: Problem, case_names: Sequence[str], chosen: Sequence[str] | None, room: float) -> Plan:
+def plan(problem: Problem, case_names: Sequence[str], chosen: Sequence[str] | None, room: float) -> BenchPlan:
     """`chosen` is the argument of `--recipe`, and `room` the bytes to be had."""
     offered = known(problem.optimizer)
     wanted = [r for name, r in offered.items() if not chosen or ALL in chosen or name in ("mpt", *chosen)]
@@ -67,7 +67,7 @@ def plan(problem: Problem, case_names: Sequence[str], chosen: Sequence[str] | No
                 break
         else:
             left_out[peer.name] = "it does not fit in the memory beside mpt"
-    return Plan(problem, case_names, groups, left_out, function_peers)
+    return BenchPlan(problem, case_names, groups, left_out, function_peers)
 
 
 def _obstacle(recipe: type[Recipe], problem: Problem, requested: bool) -> str | None:

@@ -12,21 +12,21 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from mpt.bench import agreement, bandwidth, cases, footprint, phases, timing, toolkit
-from mpt.bench.planning import Plan
+from mpt.bench.planning import BenchPlan
 from mpt.bench.recipes import RECIPES, Mpt, Recipe
 from mpt.bench.results import BANDWIDTH, Result
 
 Key = tuple[str, str]  # case and recipe
 
 
-class Row(NamedTuple):
+class TimedRow(NamedTuple):
     trial: timing.Trial
     bytes_moved: int | None
     held: Callable[[], Iterable[Tensor]] | None = None  # the tensors that count towards its peak memory
     less_work: str | None = None
 
 
-def measure(plan: Plan, repeats: int) -> list[Result]:
+def measure(plan: BenchPlan, repeats: int) -> list[Result]:
     """Checks and times one group after another. A peer that fails is added to `plan.left_out`."""
     results = _measure_group(plan, 0, repeats)
     for index in range(1, len(plan.groups) if step_cases(plan.cases) else 0):
@@ -48,10 +48,10 @@ def step_cases(case_names: Sequence[str]) -> list[str]:
     return [case for case in cases.TIMED_CASES if case == "step" or case in case_names]
 
 
-def _measure_group(plan: Plan, index: int, repeats: int) -> list[Result]:
+def _measure_group(plan: BenchPlan, index: int, repeats: int) -> list[Result]:
     problem, first = plan.problem, index == 0
     label = f"{problem.workload.name} {problem.dtype_name}"
-    rows: dict[Key, Row] = {}
+    rows: dict[Key, TimedRow] = {}
     if timed := step_cases(plan.cases):
         gradients = cases.Gradients(problem)
         contenders = _contenders(tqdm(plan.groups[index], label, leave=False, disable=None), gradients, plan.left_out)
@@ -60,12 +60,12 @@ def _measure_group(plan: Plan, index: int, repeats: int) -> list[Result]:
             ours = [recipe for recipe in contenders if isinstance(recipe, Mpt)]
             rows |= {(kernel, r.name): _kernel(kernel, r, gradients) for r in ours for kernel in phases.of(problem)}
     if first and "functions" in plan.cases:
-        rows |= _functions(toolkit.Operands(problem), plan.function_peers - plan.left_out.keys())
+        rows |= _functions(toolkit.Inputs(problem), plan.function_peers - plan.left_out.keys())
     if not rows:
         return []
     if first and bandwidth.applies(problem):
         name, trial = bandwidth.trial(problem.device)
-        rows[BANDWIDTH, name] = Row(trial, 2 * bandwidth.BUFFER_BYTES)
+        rows[BANDWIDTH, name] = TimedRow(trial, 2 * bandwidth.BUFFER_BYTES)
 
     samples = timing.interleave({key: row.trial for key, row in rows.items()}, problem.device, repeats, label)
     results = []
@@ -102,20 +102,22 @@ def _checked(
     return recipe
 
 
-def _step(case: str, recipe: Recipe, gradients: cases.Gradients) -> Row:
+def _step(case: str, recipe: Recipe, gradients: cases.Gradients) -> TimedRow:
     problem = recipe.problem
     moved = round(recipe.bytes_moved[problem.dtype_name] * problem.workload.parameters)
-    return Row(cases.trial(case, recipe, gradients), moved, recipe.tensors, recipe.less_work.get(problem.dtype_name))
+    return TimedRow(
+        cases.trial(case, recipe, gradients), moved, recipe.tensors, recipe.less_work.get(problem.dtype_name)
+    )
 
 
-def _kernel(kernel: str, recipe: Mpt, gradients: cases.Gradients) -> Row:
-    return Row(phases.trial(kernel, recipe, gradients), phases.bytes_moved(kernel, recipe), recipe.tensors)
+def _kernel(kernel: str, recipe: Mpt, gradients: cases.Gradients) -> TimedRow:
+    return TimedRow(phases.trial(kernel, recipe, gradients), phases.bytes_moved(kernel, recipe), recipe.tensors)
 
 
-def _functions(operands: toolkit.Operands, peers: set[str]) -> dict[Key, Row]:
+def _functions(inputs: toolkit.Inputs, peers: set[str]) -> dict[Key, TimedRow]:
     rows = {}
     for name in toolkit.FUNCTIONS:
-        moved = toolkit.bytes_moved(name, operands.problem)
-        for recipe, trial in toolkit.trials(name, operands, peers).items():
-            rows[name, recipe] = Row(trial, moved, lambda: [*operands.params, *operands.grads])
+        moved = toolkit.bytes_moved(name, inputs.problem)
+        for recipe, trial in toolkit.trials(name, inputs, peers).items():
+            rows[name, recipe] = TimedRow(trial, moved, lambda: [*inputs.params, *inputs.grads])
     return rows

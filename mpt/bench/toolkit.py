@@ -21,7 +21,7 @@ from mpt.reporting.errors import CheckFailed
 _TOLERANCE = 0.1
 
 
-class Operands:
+class Inputs:
     """Parameters whose gradients `reset` fills afresh, and limits that those gradients exceed."""
 
     def __init__(self, problem: Problem) -> None:
@@ -42,27 +42,27 @@ class Operands:
         return partial(torch._amp_foreach_non_finite_check_and_unscale_, self.grads, found, inverse)
 
 
-def _timm(o: Operands) -> None:
+def _timm(o: Inputs) -> None:
     importlib.import_module("timm.utils.agc").adaptive_clip_grad(o.params, o.ratio)
 
 
 class Function(NamedTuple):
     passes: int  # over the gradients' bytes, by mpt: each read and each write counts one
-    calls: dict[str, Callable[[Operands], Any]]  # by recipe. The result is what a call returns, or else the gradients.
+    calls: dict[str, Callable[[Inputs], Any]]  # by recipe. The result is what a call returns, or else the gradients.
 
 
-def _in_place(call: Callable[[Operands], Any]) -> Callable[[Operands], None]:
-    def run(operands: Operands) -> None:
-        call(operands)
+def _in_place(call: Callable[[Inputs], Any]) -> Callable[[Inputs], None]:
+    def run(inputs: Inputs) -> None:
+        call(inputs)
 
     return run
 
 
-def _writing(passes: int, **calls: Callable[[Operands], Any]) -> Function:
+def _writing(passes: int, **calls: Callable[[Inputs], Any]) -> Function:
     return Function(passes, {recipe: _in_place(call) for recipe, call in calls.items()})
 
 
-def _returning(passes: int, **calls: Callable[[Operands], Any]) -> Function:
+def _returning(passes: int, **calls: Callable[[Inputs], Any]) -> Function:
     return Function(passes, calls)
 
 
@@ -109,18 +109,18 @@ def bytes_moved(name: str, problem: Problem) -> int:
     return (FUNCTIONS[name].passes - saved) * problem.dtype.itemsize * problem.workload.parameters
 
 
-def _outcome(call: Callable[[Operands], Any], operands: Operands) -> list[Tensor]:
-    operands.reset()
-    result = call(operands)
+def _outcome(call: Callable[[Inputs], Any], inputs: Inputs) -> list[Tensor]:
+    inputs.reset()
+    result = call(inputs)
     return (
-        [grad.clone() for grad in operands.grads] if result is None else [result] if torch.is_tensor(result) else result
+        [grad.clone() for grad in inputs.grads] if result is None else [result] if torch.is_tensor(result) else result
     )
 
 
-def _check(name: str, calls: dict[str, Callable[[Operands], Any]], operands: Operands) -> None:
-    ours = _outcome(calls["mpt"], operands)
+def _check(name: str, calls: dict[str, Callable[[Inputs], Any]], inputs: Inputs) -> None:
+    ours = _outcome(calls["mpt"], inputs)
     for peer in calls.keys() - {"mpt"}:
-        for index, (a, b) in enumerate(zip(ours, _outcome(calls[peer], operands), strict=True)):
+        for index, (a, b) in enumerate(zip(ours, _outcome(calls[peer], inputs), strict=True)):
             if not torch.allclose(a.float(), b.float(), rtol=_TOLERANCE, atol=torch.finfo(b.dtype).smallest_normal):
                 raise CheckFailed(
                     f"mpt and {peer} disagree on {name}, in tensor {index}, so their times cannot be compared. "
@@ -128,10 +128,10 @@ def _check(name: str, calls: dict[str, Callable[[Operands], Any]], operands: Ope
                 )
 
 
-def trials(name: str, operands: Operands, peers: Collection[str]) -> dict[str, timing.Trial]:
+def trials(name: str, inputs: Inputs, peers: Collection[str]) -> dict[str, timing.Trial]:
     """One function by mpt and by those of `peers` that have it, checked to agree."""
     calls = {recipe: call for recipe, call in FUNCTIONS[name].calls.items() if recipe == "mpt" or recipe in peers}
-    if name == "unscale_" and (operands.problem.device.type, operands.problem.dtype) == ("cuda", torch.bfloat16):
+    if name == "unscale_" and (inputs.problem.device.type, inputs.problem.dtype) == ("cuda", torch.bfloat16):
         calls.pop("torch", None)  # it has no such kernel
-    _check(name, calls, operands)
-    return {recipe: timing.Trial(operands.reset, partial(call, operands)) for recipe, call in calls.items()}
+    _check(name, calls, inputs)
+    return {recipe: timing.Trial(inputs.reset, partial(call, inputs)) for recipe, call in calls.items()}

@@ -12,7 +12,7 @@ import torch
 from mpt.bench import capacity, memory, planning, plot, recipes, report, speed, startup, workloads
 from mpt.bench.cases import SWEEP
 from mpt.bench.optimizers import DEFAULT, OPTIMIZERS
-from mpt.bench.planning import Plan
+from mpt.bench.planning import BenchPlan
 from mpt.bench.results import LeftOut, Result, write_json
 from mpt.bench.workloads import Problem
 from mpt.cli.outputs import check_writable, writing
@@ -120,10 +120,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _plan(
     arguments: argparse.Namespace, case_names: Sequence[str], device: torch.device
-) -> tuple[list[list[Plan]], list[LeftOut]]:
+) -> tuple[list[list[BenchPlan]], list[LeftOut]]:
     """The plans that are printed together, and the sizes at which a sweep runs out of memory."""
     room, dtypes = capacity.available(device), dict.fromkeys(arguments.dtype)
-    sections: list[list[Plan]] = []
+    sections: list[list[BenchPlan]] = []
     left_out = []
     models = [workloads.find(name) for name in dict.fromkeys(arguments.workload)]
     if others := [case for case in case_names if case != SWEEP]:
@@ -146,7 +146,7 @@ def _left_out(problem: Problem, reasons: dict[str, str]) -> list[LeftOut]:
     return [LeftOut(name, problem.workload.name, problem.dtype_name, reason) for name, reason in reasons.items()]
 
 
-def _measure(plan: Plan, repeats: int) -> list[Result]:
+def _measure(plan: BenchPlan, repeats: int) -> list[Result]:
     problem = plan.problem
     gc.collect()  # Optimizers are in reference cycles, and the last problem's memory is needed.
     try:

@@ -11,7 +11,7 @@ from pathlib import Path
 from mpt.cli.outputs import check_writable, writing
 from mpt.gate import against, report
 from mpt.gate.comparison import allow_missing, compare
-from mpt.gate.findings import FAILING, Comparison, Verdict
+from mpt.gate.findings import FAILING, Comparison, Outcome
 from mpt.reporting.errors import CheckFailed, UsageError
 
 
@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
         with writing(target):
             target.write_text(report.markdown(comparison), encoding="utf-8", errors="backslashreplace")
     if comparison.count(*FAILING):
-        remedy = "; --allow-missing accepts cases that vanished on purpose" * bool(comparison.count(Verdict.VANISHED))
+        remedy = "; --allow-missing accepts cases that vanished on purpose" * bool(comparison.count(Outcome.VANISHED))
         raise CheckFailed(failure + remedy)
     if not comparison.is_judged:
         raise UsageError("no case could be judged; the report above says why")

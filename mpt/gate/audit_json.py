@@ -12,7 +12,7 @@ _SCRIPT_QUANTITIES = ("shared_bytes", "occupancy", "instructions")
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessGroup:
     """The accesses of one kind that one statement of a script's kernel makes."""
 
     place: str  # file and line, which are shown and never compared
@@ -22,10 +22,12 @@ class Access:
 
 
 @dataclass(frozen=True)
-class ScriptKernel:
+class KernelRecord:
+    """One kernel of a user's script, as the file records it."""
+
     function: str  # with the target
     variant: dict[str, str]
-    accesses: list[Access]
+    accesses: list[AccessGroup]
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Audit:
     # By kernel, path or scenario, then by quantity. A width is left out where there is no such access.
     readings: dict[str, dict[str, float]]
     compilers: dict[str, object]
-    script_kernels: dict[str, ScriptKernel] = field(default_factory=dict)  # by the names in `readings`
+    script_kernels: dict[str, KernelRecord] = field(default_factory=dict)  # by the names in `readings`
 
 
 def parse(document: dict[str, Any]) -> Audit:
@@ -54,11 +56,11 @@ def parse(document: dict[str, Any]) -> Audit:
     return Audit(readings, compilers, script_kernels)
 
 
-def _script_kernel(target: str, kernel: dict[str, Any]) -> ScriptKernel:
+def _script_kernel(target: str, kernel: dict[str, Any]) -> KernelRecord:
     accesses: dict[tuple[str, str, str], list[float]] = {}
     for each in kernel["accesses"]:
         key = f"{each['file']}:{each['line']}", str(each["kind"]), str(each["statement"])
         accesses.setdefault(key, []).extend([] if each["bits"] is None else [number(each["bits"])])
     variant = {fact: str(value) for fact, value in kernel["variant"].items()}
-    found = [Access(*key, widths) for key, widths in accesses.items() if widths]
-    return ScriptKernel(f"{target} {kernel['function']}", variant, found)
+    found = [AccessGroup(*key, widths) for key, widths in accesses.items() if widths]
+    return KernelRecord(f"{target} {kernel['function']}", variant, found)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from difflib import SequenceMatcher
 from typing import Any, TypeVar
 
-from mpt.gate.audit_json import WIDTHS, Access, Audit, ScriptKernel
-from mpt.gate.findings import Comparison, Finding, Verdict, differences
+from mpt.gate.audit_json import WIDTHS, AccessGroup, Audit, KernelRecord
+from mpt.gate.findings import Comparison, Finding, Outcome, differences
 
 _Key = TypeVar("_Key")
 
@@ -27,10 +27,10 @@ def compare(base: Audit, new: Audit, threshold: float = 0.0) -> Comparison:
     partners = {name: name for name in base.readings if name in new.readings and name not in base.script_kernels}
     partners |= _pair(base.script_kernels, new.script_kernels, _kernel_likeness)
     added = [name for name in new.readings if name not in partners.values()]
-    findings, warnings = [Finding(name, Verdict.NEW) for name in added], differences(base.compilers, new.compilers)
+    findings, warnings = [Finding(name, Outcome.NEW) for name in added], differences(base.compilers, new.compilers)
     for name, before in base.readings.items():
         if (partner := partners.get(name)) is None:
-            findings.append(Finding(name, Verdict.VANISHED))
+            findings.append(Finding(name, Outcome.VANISHED))
             continue
         for quantity, old in before.items():
             findings.append(_reading(partner, quantity, old, new.readings[partner].get(quantity), threshold))
@@ -67,12 +67,12 @@ def _pair(
     return pairs
 
 
-def _kernel_likeness(a: ScriptKernel, b: ScriptKernel) -> float | None:
+def _kernel_likeness(a: KernelRecord, b: KernelRecord) -> float | None:
     """A kernel whose block size or arguments have changed is still compared with what it was."""
     return -len(a.variant.items() ^ b.variant.items()) if a.function == b.function else None
 
 
-def _access_likeness(a: Access, b: Access) -> float | None:
+def _access_likeness(a: AccessGroup, b: AccessGroup) -> float | None:
     """An access whose statement was edited is still compared with what it was."""
     if a.kind != b.kind:
         return None
@@ -86,12 +86,12 @@ def _text_likeness(a: str, b: str) -> float:
     return SequenceMatcher(None, a, b, autojunk=False).ratio()
 
 
-def _widths(name: str, base: ScriptKernel, new: ScriptKernel) -> Iterator[Finding]:
+def _widths(name: str, base: KernelRecord, new: KernelRecord) -> Iterator[Finding]:
     pairs = _pair(dict(enumerate(new.accesses)), dict(enumerate(base.accesses)), _access_likeness)
     for k, now in enumerate(new.accesses):
         label = f"{name}, {now.kind} at {now.place}"
         if k not in pairs:
-            yield Finding(f"{label}: bits", Verdict.NEW, new=f"{min(now.widths):g}")
+            yield Finding(f"{label}: bits", Outcome.NEW, new=f"{min(now.widths):g}")
             continue
         old = base.accesses[pairs[k]].widths
         yield _reading(label, "bits", min(old), min(now.widths), 0)
@@ -102,10 +102,10 @@ def _widths(name: str, base: ScriptKernel, new: ScriptKernel) -> Iterator[Findin
 def _reading(name: str, quantity: str, old: float, now: float | None, threshold: float) -> Finding:
     label = f"{name}: {_LABELS.get(quantity, quantity.replace('_', ' '))}"
     if now is None:
-        return Finding(label, Verdict.VANISHED, f"{old:g}")
+        return Finding(label, Outcome.VANISHED, f"{old:g}")
     loss = old - now if quantity in _MORE_IS_BETTER else now - old
     cannot_run = quantity == "occupancy" and not now
     allowed = threshold * old if quantity in _TOLERATED and not cannot_run else 0
-    verdict = Verdict.WORSE if loss > allowed else Verdict.BETTER if loss < 0 else Verdict.FINE
+    outcome = Outcome.WORSE if loss > allowed else Outcome.BETTER if loss < 0 else Outcome.FINE
     style = ".0%" if quantity == "occupancy" else "g"
-    return Finding(label, verdict, f"{old:{style}}", f"{now:{style}}", now / old - 1 if old else None)
+    return Finding(label, outcome, f"{old:{style}}", f"{now:{style}}", now / old - 1 if old else None)

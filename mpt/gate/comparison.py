@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mpt.gate import audits, files, timings
 from mpt.gate.audit_json import Audit
-from mpt.gate.findings import Comparison, Verdict
+from mpt.gate.findings import Comparison, Outcome
 from mpt.gate.runs import Run
 from mpt.reporting.errors import UsageError
 
@@ -30,12 +30,12 @@ def of_contents(base: Run | Audit, new: Run | Audit, threshold: float | None = N
 
 def allow_missing(comparison: Comparison, patterns: Sequence[str]) -> Comparison:
     """Accepts the vanished cases that a pattern matches. Brackets are literal, because tests' names hold them."""
-    vanished = [each.name for each in comparison.findings if each.verdict is Verdict.VANISHED]
+    vanished = [each.name for each in comparison.findings if each.outcome is Outcome.VANISHED]
     matches = {pattern: fnmatch.filter(vanished, pattern.replace("[", "[[]")) for pattern in patterns}
     allowed = {name for names in matches.values() for name in names}
     findings = [
-        dataclasses.replace(each, verdict=Verdict.REMOVED)
-        if each.verdict is Verdict.VANISHED and each.name in allowed
+        dataclasses.replace(each, outcome=Outcome.REMOVED)
+        if each.outcome is Outcome.VANISHED and each.name in allowed
         else each
         for each in comparison.findings
     ]

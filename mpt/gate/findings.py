@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 
-class Verdict(Enum):
-    """In the order in which they are listed."""
+class Outcome(Enum):
+    """What the gate concludes about one case. The report lists cases in this order."""
 
     WORSE = "FAIL"
     VANISHED = "FAIL: vanished"
@@ -22,14 +22,14 @@ class Verdict(Enum):
     NEW = "new"
 
 
-FAILING = (Verdict.WORSE, Verdict.VANISHED)
-JUDGED = (*FAILING, Verdict.UNCLEAR, Verdict.REMOVED, Verdict.BETTER, Verdict.FINE)
+FAILING = (Outcome.WORSE, Outcome.VANISHED)
+JUDGED = (*FAILING, Outcome.UNCLEAR, Outcome.REMOVED, Outcome.BETTER, Outcome.FINE)
 
 
 @dataclass(frozen=True)
 class Finding:
     name: str
-    verdict: Verdict
+    outcome: Outcome
     base: str = "-"
     new: str = "-"
     change: float | None = None  # 0.2 for 20% more
@@ -48,8 +48,8 @@ class Comparison:
     def is_judged(self) -> bool:
         return bool(self.count(*JUDGED)) and not self.undecided
 
-    def count(self, *verdicts: Verdict) -> int:
-        return sum(finding.verdict in verdicts for finding in self.findings)
+    def count(self, *outcomes: Outcome) -> int:
+        return sum(finding.outcome in outcomes for finding in self.findings)
 
 
 def differences(base: Mapping[str, object], new: Mapping[str, object]) -> list[str]:

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import re
 
-from mpt.gate.findings import FAILING, Comparison, Finding, Verdict
+from mpt.gate.findings import FAILING, Comparison, Finding, Outcome
 from mpt.reporting.tables import aligned
 
-_ORDER = list(Verdict)
-_COUNTED_AS = {Verdict.WORSE: "worse", Verdict.VANISHED: "vanished"}
+_ORDER = list(Outcome)
+_COUNTED_AS = {Outcome.WORSE: "worse", Outcome.VANISHED: "vanished"}
 
 
 def summary(comparison: Comparison) -> str:
-    outcome = "Failed" if comparison.count(*FAILING) else "Passed" if comparison.is_judged else "Undecided"
-    counts = [f"{n} {_COUNTED_AS.get(each, each.value)}" for each in Verdict if (n := comparison.count(each))]
-    return f"{outcome}: {', '.join(counts) or 'no case is gated'}"
+    overall = "Failed" if comparison.count(*FAILING) else "Passed" if comparison.is_judged else "Undecided"
+    counts = [f"{n} {_COUNTED_AS.get(each, each.value)}" for each in Outcome if (n := comparison.count(each))]
+    return f"{overall}: {', '.join(counts) or 'no case is gated'}"
 
 
 def _listed(comparison: Comparison) -> list[Finding]:
     """The worst first. What has not changed at all is only counted."""
-    changed = (each for each in comparison.findings if each.verdict is not Verdict.FINE or each.base != each.new)
-    return sorted(changed, key=lambda each: _ORDER.index(each.verdict))
+    changed = (each for each in comparison.findings if each.outcome is not Outcome.FINE or each.base != each.new)
+    return sorted(changed, key=lambda each: _ORDER.index(each.outcome))
 
 
 def _rows(comparison: Comparison) -> list[list[str]]:
@@ -29,17 +29,17 @@ def _rows(comparison: Comparison) -> list[list[str]]:
     rows = [["case", "base", "new", "change", "verdict", "reference"]]
     for each in findings:
         change = "-" if each.change is None else f"{each.change:+.1%}"
-        rows.append([each.name, each.base, each.new, change, each.verdict.value, each.against])
+        rows.append([each.name, each.base, each.new, change, each.outcome.value, each.against])
     width = 6 if any(each.against for each in findings) else 5
     return [row[:width] for row in rows] if findings else []
 
 
 def _warnings(comparison: Comparison) -> list[str]:
     remedies = {
-        "undecided cases do not fail; take more samples of them": (Verdict.TOO_FEW, Verdict.UNCLEAR),
-        "a case with a median of 0 is undecided; time more work in each sample": (Verdict.ZERO,),
+        "undecided cases do not fail; take more samples of them": (Outcome.TOO_FEW, Outcome.UNCLEAR),
+        "a case with a median of 0 is undecided; time more work in each sample": (Outcome.ZERO,),
     }
-    return comparison.warnings + [remedy for remedy, verdicts in remedies.items() if comparison.count(*verdicts)]
+    return comparison.warnings + [remedy for remedy, outcomes in remedies.items() if comparison.count(*outcomes)]
 
 
 def terminal(comparison: Comparison) -> str:

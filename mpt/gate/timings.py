@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mpt.gate import evidence
 from mpt.gate.evidence import Evidence
-from mpt.gate.findings import JUDGED, Comparison, Finding, Verdict, differences
+from mpt.gate.findings import JUDGED, Comparison, Finding, Outcome, differences
 from mpt.gate.runs import Case, Run
 
 DEFAULT_THRESHOLD = 0.1
@@ -26,31 +26,31 @@ def compare(base: Run, new: Run, threshold: float = DEFAULT_THRESHOLD) -> Compar
                 findings.append(_memory(name, before, after, threshold))
                 continue
             if not (before.sample.median and after.sample.median):
-                findings.append(Finding(name, Verdict.ZERO, _show(before), _show(after)))
+                findings.append(Finding(name, Outcome.ZERO, _show(before), _show(after)))
                 continue
             timed[name] = _shared_reference(name, base, new)
             if not timed[name] and (wanted := after.reference or before.reference):
                 cause = "has a median of 0" if wanted in base.cases and wanted in new.cases else "is not in both files"
                 warnings.append(f"{name} is compared by its time alone: its reference {wanted} {cause}")
         elif before and (before.gated or name in references):
-            findings.append(Finding(name, Verdict.VANISHED, base=_show(before)))
+            findings.append(Finding(name, Outcome.VANISHED, base=_show(before)))
         elif before:
             warnings.append(f"{name}, which is not gated, is no longer measured")
         elif after and after.gated:
-            findings.append(Finding(name, Verdict.NEW, new=_show(after)))
+            findings.append(Finding(name, Outcome.NEW, new=_show(after)))
 
     weighed = {name: _weigh(name, reference, base, new, threshold) for name, reference in timed.items()}
     comparable = {name: each for name, each in weighed.items() if timed[name] or not other_device}
-    verdicts = _judge(comparable, threshold)
+    outcomes = _judge(comparable, threshold)
     for name, each in weighed.items():
         times = _show(base.cases[name]), _show(new.cases[name])
-        verdict = verdicts.get(name, Verdict.OTHER_DEVICE)
-        findings.append(Finding(name, verdict, *times, each.ratio - 1, timed[name] or ""))
+        outcome = outcomes.get(name, Outcome.OTHER_DEVICE)
+        findings.append(Finding(name, outcome, *times, each.ratio - 1, timed[name] or ""))
     rule = f"A case fails if its samples show it to be more than {threshold * 100:g}% worse."
     if any(timed.values()):
         rule += " Where a reference is named, the change is that of the ratio to it."
-    has_times = bool(timed) or any(each.verdict is Verdict.ZERO for each in findings)
-    return Comparison(rule, findings, warnings, undecided=has_times and not set(verdicts.values()) & set(JUDGED))
+    has_times = bool(timed) or any(each.outcome is Outcome.ZERO for each in findings)
+    return Comparison(rule, findings, warnings, undecided=has_times and not set(outcomes.values()) & set(JUDGED))
 
 
 def _shared_reference(name: str, base: Run, new: Run) -> str | None:
@@ -80,29 +80,29 @@ def _ratios(run: Run, name: str, reference: str) -> list[float]:
     return [time / yardstick for time, yardstick in zip(own, other, strict=True) if yardstick]
 
 
-def _judge(weighed: dict[str, Evidence], threshold: float) -> dict[str, Verdict]:
+def _judge(weighed: dict[str, Evidence], threshold: float) -> dict[str, Outcome]:
     """A case that could not fail even as the only slow one is undecided, unless it fails beside others."""
     tested = {name: each.p_slower for name, each in weighed.items() if each.least_p <= evidence.LEVEL}
     slower = evidence.supported(tested)
 
-    def verdict(name: str, each: Evidence) -> Verdict:
+    def outcome(name: str, each: Evidence) -> Outcome:
         if name in slower:
-            return Verdict.WORSE
+            return Outcome.WORSE
         if each.least_p > evidence.LEVEL / max(len(tested), 1):
-            return Verdict.TOO_FEW
+            return Outcome.TOO_FEW
         if each.ratio > 1 + threshold:
-            return Verdict.UNCLEAR
-        return Verdict.BETTER if each.ratio < 1 / (1 + threshold) else Verdict.FINE
+            return Outcome.UNCLEAR
+        return Outcome.BETTER if each.ratio < 1 / (1 + threshold) else Outcome.FINE
 
-    return {name: verdict(name, each) for name, each in weighed.items()}
+    return {name: outcome(name, each) for name, each in weighed.items()}
 
 
 def _memory(name: str, before: Case, after: Case, threshold: float) -> Finding:
     old, now = before.sample.median, after.sample.median
-    verdict = Verdict.FINE
+    outcome = Outcome.FINE
     if abs(now - old) > max(_BYTES_SLACK, threshold * old):
-        verdict = Verdict.WORSE if now > old else Verdict.BETTER
-    return Finding(name, verdict, _show(before), _show(after), now / old - 1 if old > 0 else None)
+        outcome = Outcome.WORSE if now > old else Outcome.BETTER
+    return Finding(name, outcome, _show(before), _show(after), now / old - 1 if old > 0 else None)
 
 
 def _show(case: Case) -> str:

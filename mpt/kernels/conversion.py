@@ -14,7 +14,7 @@ _NAMES = ("decode", "log_header", "encode_log", "decode_log", "over_root", "rela
 _shared = SimpleNamespace(**{name: eager.specialize(getattr(quantization, name)) for name in _NAMES})
 _SCALE_STEP = 1 << 5  # between two neighbouring headers of the relative code
 
-Tensors = Sequence[torch.Tensor]
+FlatTensors = Sequence[torch.Tensor]
 
 
 def _pieces(codes: torch.Tensor) -> Iterator[tuple[slice, slice]]:
@@ -31,7 +31,7 @@ def _fill(target: torch.Tensor, blocks: torch.Tensor) -> None:
     target.copy_(blocks.view(-1)[: len(target)])
 
 
-def decode_moments(codes: Tensors, headers: Tensors, codings: Sequence[int], floats: Tensors) -> None:
+def decode_moments(codes: FlatTensors, headers: FlatTensors, codings: Sequence[int], floats: FlatTensors) -> None:
     for elements, blocks in _pieces(codes[0]):
         own = [_by_block(each[elements].int()) for each in codes]
         above = [each[blocks, None].to(codes[0].device, torch.int32) for each in headers]
@@ -40,7 +40,7 @@ def decode_moments(codes: Tensors, headers: Tensors, codings: Sequence[int], flo
 
 
 def encode_moments(
-    floats: Sequence[torch.Tensor | None], codings: Sequence[int], codes: Tensors, headers: Tensors
+    floats: Sequence[torch.Tensor | None], codings: Sequence[int], codes: FlatTensors, headers: FlatTensors
 ) -> None:
     """To nearest; None is all zeros. A block that `decode_moments` gave comes back with the same values."""
     for elements, blocks in _pieces(codes[0]):
@@ -58,7 +58,7 @@ def encode_moments(
 
 
 def _exact_if_possible(
-    headers: Tensors, encode: Callable[[torch.Tensor], torch.Tensor], is_exact: Callable[..., torch.Tensor]
+    headers: FlatTensors, encode: Callable[[torch.Tensor], torch.Tensor], is_exact: Callable[..., torch.Tensor]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The first header suits any block. But rounding may have moved a block's extremes just past the limit of the
     header that it was coded with, so its neighbours are tried too."""

@@ -217,7 +217,7 @@ def test_the_scenarios_reach_every_rule_and_format(monkeypatch):
     gpu, updates, norms = sys.modules["mpt.kernels.gpu"], [], []
     monkeypatch.setattr(gpu, "measure", noting(norms, gpu.measure))
     monkeypatch.setattr(gpu, "update", noting(updates, gpu.update))
-    monkeypatch.setattr(jit.Kernel, "bind", lambda kernel, *_, **__: jit.Call(kernel.name, None, lambda: None))
+    monkeypatch.setattr(jit.Kernel, "bind", lambda kernel, *_, **__: jit.BoundKernel(kernel.name, None, lambda: None))
     with standin.standing_in(standin.StandInDriver()):
         names = {call.name for scenario in scenarios.SCENARIOS.values() for call in survey.calls_of(scenario)}
     assert names >= {

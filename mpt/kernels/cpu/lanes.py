@@ -19,9 +19,9 @@ from mpt.kernels.cpu.vectors import (
     I16,
     I32,
     I64,
-    Tile,
     Variable,
     Vector,
+    VectorTile,
     clamp,
     constant,
     only_if,
@@ -38,18 +38,18 @@ def _stored_as(dtype: int) -> Any:
     return I8 if dtype == Dtype.INT8 else I16
 
 
-def _pairs(tile: Tile) -> Tile:
-    return Tile(tile.at >> 1, tile.lanes, tile.ahead // 2)
+def _pairs(tile: VectorTile) -> VectorTile:
+    return VectorTile(tile.at >> 1, tile.lanes, tile.ahead // 2)
 
 
-def load(address: Vector, dtype: int, tile: Tile) -> Vector:
+def load(address: Vector, dtype: int, tile: VectorTile) -> Vector:
     if tile.half:
         pairs = read(address, I32, _pairs(tile))
         return (pairs if tile.half.is_odd else pairs << 16) >> 16
     return read(address, F32, tile) if dtype == Dtype.FP32 else read(address, _stored_as(dtype), tile).cast("sext", I32)
 
 
-def store(address: Vector, dtype: int, tile: Tile, value: Vector) -> None:
+def store(address: Vector, dtype: int, tile: VectorTile, value: Vector) -> None:
     if not tile.half:
         write(address, tile, value if dtype == Dtype.FP32 else value.cast("trunc", _stored_as(dtype)))
     elif tile.half.is_odd:
@@ -58,8 +58,8 @@ def store(address: Vector, dtype: int, tile: Tile, value: Vector) -> None:
         tile.half.even_stores.append(value)
 
 
-def _blocks(tile: Tile) -> Tile:
-    return Tile(tile.at >> (BLOCK.bit_length() - 1), max(1, tile.lanes // BLOCK))
+def _blocks(tile: VectorTile) -> VectorTile:
+    return VectorTile(tile.at >> (BLOCK.bit_length() - 1), max(1, tile.lanes // BLOCK))
 
 
 def _fold_blocks(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
@@ -71,15 +71,15 @@ def _fold_blocks(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vect
     return x
 
 
-def load_headers(address: Vector, tile: Tile) -> Vector:
+def load_headers(address: Vector, tile: VectorTile) -> Vector:
     return read(address, I16, _blocks(tile)).cast("sext", I32)
 
 
-def store_headers(address: Vector, tile: Tile, header: Vector) -> None:
+def store_headers(address: Vector, tile: VectorTile, header: Vector) -> None:
     write(address, _blocks(tile), header.cast("trunc", I16))
 
 
-def inside(value: Vector, tile: Tile) -> Vector:
+def inside(value: Vector, tile: VectorTile) -> Vector:
     return value if tile.existing is None else where(_lane_numbers(tile) < tile.existing.cast("trunc", I32), value, 0.0)
 
 
@@ -91,12 +91,12 @@ def smaller(a: Vector, b: Any) -> Vector:
     return where(a < b, a, b)
 
 
-def pair_numbers(tile: Tile) -> Vector:
+def pair_numbers(tile: VectorTile) -> Vector:
     pairs = tile if tile.half else tile._replace(lanes=max(1, tile.lanes // 2))
     return ((tile.at & (CHUNK - 1)) >> 1).cast("trunc", I32) + _lane_numbers(pairs)
 
 
-def halves(bits: Vector, tile: Tile) -> Vector:
+def halves(bits: Vector, tile: VectorTile) -> Vector:
     if tile.half:
         return (bits >> 16 if tile.half.is_odd else bits) & 0xFFFF
     if tile.lanes == 1:
@@ -104,21 +104,21 @@ def halves(bits: Vector, tile: Tile) -> Vector:
     return bits.emit("bitcast", ir.VectorType(I16, tile.lanes)).cast("zext", I32)
 
 
-def store_if(condition: Vector, address: Vector, dtype: int, tile: Tile, value: Vector) -> None:
+def store_if(condition: Vector, address: Vector, dtype: int, tile: VectorTile, value: Vector) -> None:
     with only_if(condition):
         store(address, dtype, tile, value)
 
 
-def _lane_numbers(tile: Tile) -> Vector:
+def _lane_numbers(tile: VectorTile) -> Vector:
     return Vector(tile.at.builder, ir.VectorType(I32, tile.lanes)(list(range(tile.lanes))))
 
 
-def load_factors(factors: Vector, row: tuple[Vector, ...], tile: Tile) -> Vector:
+def load_factors(factors: Vector, row: tuple[Vector, ...], tile: VectorTile) -> Vector:
     def quotient(index: Vector, kind: Any) -> Vector:  # exact here, and much faster than an integer division
         return ((index.cast("sitofp", kind) + 0.5) * (1.0 / length.cast("sitofp", kind))).cast("fptosi", index.element)
 
     def factor(later: Any) -> Vector:
-        return read(factors, F32, Tile(row[Row.FIRST_UNIT] + unit + later, 1))
+        return read(factors, F32, VectorTile(row[Row.FIRST_UNIT] + unit + later, 1))
 
     length = row[Row.UNIT]
     unit = quotient(tile.at, F64)

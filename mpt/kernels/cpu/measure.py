@@ -11,7 +11,7 @@ from mpt.kernels.cpu import threads, units, vectors
 from mpt.kernels.cpu.jit import Pointer, claim, compile_kernel, doubles, extent, group_settings, int32s, int64s, setting
 from mpt.kernels.cpu.lanes import traced
 from mpt.kernels.cpu.threads import Arg
-from mpt.kernels.cpu.vectors import F32, F64, I32, Tile, Variable, Vector
+from mpt.kernels.cpu.vectors import F32, F64, I32, Variable, Vector, VectorTile
 from mpt.kernels.decisions import SMALLEST_SUM
 from mpt.kernels.elementary import log2_parts, relative_power
 from mpt.kernels.formats import widen
@@ -46,7 +46,7 @@ def _short_squares(address: Vector, start: Vector, stop: Vector) -> Vector:
     totals = {lanes: Variable(vectors.constant(address, F64, 0, max(1, lanes // 8))) for lanes in (2 * _LANES, 1)}
     for tile in vectors.tiles(start, stop, 2 * _LANES, _AHEAD):
         if DTYPE == Dtype.BF16 and tile.lanes > 1:  # the order does not matter, so pairs are split where they lie
-            pairs = vectors.read(address, I32, Tile(tile.at >> 1, tile.lanes // 2, tile.ahead // 2))
+            pairs = vectors.read(address, I32, VectorTile(tile.at >> 1, tile.lanes // 2, tile.ahead // 2))
             low, high = (pairs << 16).cast("bitcast", F32), (pairs & -0x10000).cast("bitcast", F32)
             squares = low * low + high * high
         else:

@@ -8,7 +8,7 @@ from mpt.kernels.cpu import threads, vectors
 from mpt.kernels.cpu.jit import Pointer, claim, compile_kernel, extent, floats, int32s, int64s
 from mpt.kernels.cpu.lanes import traced
 from mpt.kernels.cpu.threads import Arg
-from mpt.kernels.cpu.vectors import F32, I32, I64, Tile, Vector
+from mpt.kernels.cpu.vectors import F32, I32, I64, Vector, VectorTile
 from mpt.kernels.launches import Launch
 from mpt.kernels.noise import chunk_keys
 from mpt.kernels.primitives import PER_VARIANT, as_bits, where
@@ -44,7 +44,7 @@ def update_range(at: Vector, coefs_at: Vector, factors: Vector, status: Vector, 
             written = update_tile(row, coefs, factors, keys, tile, grad_tile)
             if FLAGS_NONFINITE:
                 with vectors.only_if(written - written != 0.0):
-                    flag = Tile(vectors.constant(status, I64, Status.NONFINITE), 1)
+                    flag = VectorTile(vectors.constant(status, I64, Status.NONFINITE), 1)
                     vectors.write(status, flag, vectors.constant(status, I64, 1))
 
     if BYPASSES:

@@ -130,7 +130,7 @@ class Variable:
         self._builder.store(vector.value, self._slot)
 
 
-class Tile(NamedTuple):
+class VectorTile(NamedTuple):
     at: Vector  # the first element's index
     lanes: int
     ahead: int = 0  # prefetch this many elements ahead of each load
@@ -147,30 +147,30 @@ class Half(NamedTuple):
     even_stores: list[Vector]  # wait here for the odd half, which makes the same stores in the same order
 
 
-def tiles(start: Vector, stop: Vector, lanes: int, ahead: int, bypasses: bool = False) -> Iterator[Tile]:
+def tiles(start: Vector, stop: Vector, lanes: int, ahead: int, bypasses: bool = False) -> Iterator[VectorTile]:
     """Emits the caller's loop body twice: for whole vectors, then for single elements."""
     middle = stop - ((stop - start) & (lanes - 1))
     for a, b, width in ((start, middle, lanes), (middle, stop, 1)):
         with cgutils.for_range_slice(start.builder, a.scalar(), b.scalar(), I64(width)) as (at, _):
-            yield Tile(Vector(start.builder, at), width, ahead if width > 1 else 0, bypasses and width > 1)
+            yield VectorTile(Vector(start.builder, at), width, ahead if width > 1 else 0, bypasses and width > 1)
 
 
-def paired_tiles(start: Vector, stop: Vector, lanes: int, ahead: int) -> Iterator[Tile]:
+def paired_tiles(start: Vector, stop: Vector, lanes: int, ahead: int) -> Iterator[VectorTile]:
     """As `tiles`, but whole vectors come as two halves. `start` must be even."""
     for tile in tiles(start, stop, lanes, ahead):
         stores: list[Vector] = []
-        halves = (Tile(tile.at, lanes // 2, ahead * (not odd), half=Half(odd, stores)) for odd in (False, True))
+        halves = (VectorTile(tile.at, lanes // 2, ahead * (not odd), half=Half(odd, stores)) for odd in (False, True))
         yield from halves if tile.lanes > 1 else [tile]
 
 
-def block_tiles(start: Vector, stop: Vector, lanes: int, ahead: int) -> Iterator[Tile]:
+def block_tiles(start: Vector, stop: Vector, lanes: int, ahead: int) -> Iterator[VectorTile]:
     """As `tiles`, but what is left at the end comes in single blocks of 8-bit moments, the last perhaps a short one."""
     middle = stop - ((stop - start) & (lanes - 1))
     with cgutils.for_range_slice(start.builder, start.scalar(), middle.scalar(), I64(lanes)) as (at, _):
-        yield Tile(Vector(start.builder, at), lanes, ahead)
+        yield VectorTile(Vector(start.builder, at), lanes, ahead)
     with cgutils.for_range_slice(start.builder, middle.scalar(), stop.scalar(), I64(BLOCK)) as (at, _):
         first = Vector(start.builder, at)
-        yield Tile(first, BLOCK, existing=where(stop - first < BLOCK, stop - first, BLOCK))
+        yield VectorTile(first, BLOCK, existing=where(stop - first < BLOCK, stop - first, BLOCK))
 
 
 @contextlib.contextmanager
@@ -185,12 +185,12 @@ def _size(element: Any) -> int:
     return {I8: 1, I16: 2, I32: 4, F32: 4, I64: 8, F64: 8}[element]
 
 
-def _pointer(address: Vector, element: Any, tile: Tile) -> Any:
+def _pointer(address: Vector, element: Any, tile: VectorTile) -> Any:
     target = ir.VectorType(element, tile.lanes).as_pointer()
     return address.builder.inttoptr((address + tile.at * _size(element)).scalar(), target)
 
 
-def read(address: Vector, element: Any, tile: Tile) -> Vector:
+def read(address: Vector, element: Any, tile: VectorTile) -> Vector:
     builder, size = address.builder, _size(element)
     for line in range(0, tile.lanes * size if tile.ahead else 0, 64):
         wanted = builder.inttoptr((address + (tile.at + tile.ahead) * size + line).scalar(), cgutils.voidptr_t)
@@ -203,10 +203,10 @@ def read(address: Vector, element: Any, tile: Tile) -> Vector:
 
 
 def read_tuple(address: Vector, element: Any, count: int) -> tuple[Vector, ...]:
-    return tuple(read(address, element, Tile(constant(address, I64, k), 1)) for k in range(count))
+    return tuple(read(address, element, VectorTile(constant(address, I64, k), 1)) for k in range(count))
 
 
-def write(address: Vector, tile: Tile, vector: Vector) -> None:
+def write(address: Vector, tile: VectorTile, vector: Vector) -> None:
     vector = _alike(vector, lanes=tile.lanes)[0]
     builder = address.builder
     if tile.existing is not None:

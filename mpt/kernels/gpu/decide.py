@@ -8,7 +8,7 @@ import triton.language as tl
 
 from mpt.kernels.decisions import clip_and_skip, gradient_coefs, is_at_fault, tally
 from mpt.kernels.gpu.blocks import load_setting, load_settings, load_tuple
-from mpt.kernels.gpu.jit import Call, Kernel, as_launch
+from mpt.kernels.gpu.jit import BoundKernel, Kernel, as_launch
 from mpt.kernels.launches import Launch
 from mpt.kernels.primitives import INF, PER_VARIANT, Lanes, Several
 from mpt.kernels.specs import Rule
@@ -162,8 +162,8 @@ def _fold_kernel() -> Kernel:
     return Kernel(_fold, "fold_partials", registers=128)
 
 
-def fold(totals: torch.Tensor) -> tuple[Call, torch.Tensor]:
-    """The call, and the SUMS rows that it writes."""
+def fold(totals: torch.Tensor) -> tuple[BoundKernel, torch.Tensor]:
+    """The kernel that folds `totals`, and the SUMS rows that it writes."""
     folded = totals.new_empty((SUMS, Partial.COUNT))
     programs = folded.numel() // FOLD_LANES
     return _fold_kernel().bind(programs, totals, folded, totals.numel(), warps=FOLD_LANES // 32), folded
@@ -176,8 +176,8 @@ def decide(tables: Tables, rule: Rule, number: int, totals: torch.Tensor | None,
         return as_launch("decide", _kernel(_prepare, rule).bind(1, *tensors, *sizes, warps=WARPS))
     folds = []
     if len(totals) > FOLD_ABOVE:
-        call, totals = fold(totals)
-        folds.append(call)
+        kernel, totals = fold(totals)
+        folds.append(kernel)
     for_verdict = (tables.owners, tables.partials, tables.status, tables.norm, totals)
     arguments = (*tensors, *for_verdict, *sizes, len(tables.owners), len(totals))
     return as_launch("decide", *folds, _kernel(_decide, rule).bind(1, *arguments, warps=WARPS))

@@ -52,7 +52,7 @@ def launch_context(device: torch.device) -> object:
     return driver.get_current_stream(device.index) if device.type == "cuda" else driver
 
 
-class Call(NamedTuple):
+class BoundKernel(NamedTuple):
     """A compiled kernel with its grid and arguments."""
 
     name: str
@@ -61,9 +61,9 @@ class Call(NamedTuple):
     walk: Any = None  # its `passes.Walk`, if the kernel is a pass over memory
 
 
-def as_launch(stage: str, *calls: Call) -> Launch:
-    """Its `kernel` is the tuple of the calls."""
-    return Launch(stage, tuple(call.run for call in calls), kernel=calls)
+def as_launch(stage: str, *kernels: BoundKernel) -> Launch:
+    """One launch that runs the kernels in order. Observers find them in `Launch.kernel`."""
+    return Launch(stage, tuple(kernel.run for kernel in kernels), kernel=kernels)
 
 
 def _run_on_gpu(index: int, run: Callable[[], object]) -> None:
@@ -114,15 +114,15 @@ class Kernel:
             self._compiled[key] = binary
         return self._compiled[key]
 
-    def bind(self, programs: int, *arguments: Any, warps: int) -> Call:
-        """The call runs on the device of the first argument, in the stream that is current there when it runs."""
+    def bind(self, programs: int, *arguments: Any, warps: int) -> BoundKernel:
+        """The result runs on the device of the first argument, in the stream that is current there when it runs."""
         device = arguments[0].device
         if INTERPRETED:
             run = functools.partial(self.jit[(programs,)], *arguments, **_OPTIONS)
-            return Call(self.name, None, functools.partial(_interpret, run))
+            return BoundKernel(self.name, None, functools.partial(_interpret, run))
         with on_device(device):
             binary = self.compiled(arguments, warps)
             run = functools.partial(binary[programs, 1, 1], *arguments)  # indexing loads it onto the device
         if device.type == "cuda":
             run = functools.partial(_run_on_gpu, device.index, run)
-        return Call(self.name, binary, run)
+        return BoundKernel(self.name, binary, run)

@@ -8,7 +8,7 @@ import torch
 import triton
 
 from mpt.kernels import clock
-from mpt.kernels.gpu.jit import INTERPRETED, Call, Kernel
+from mpt.kernels.gpu.jit import INTERPRETED, BoundKernel, Kernel
 from mpt.kernels.specs import Dtype
 from mpt.kernels.tables import Span, Tables
 from mpt.kernels.traits import Traits
@@ -75,7 +75,7 @@ class Walk(NamedTuple):
     def bytes_moved(self) -> int:
         return self.job.bytes_moved * self.span.elements
 
-    def bind(self, setting: Setting) -> Call:
+    def bind(self, setting: Setting) -> BoundKernel:
         job, tables, span = self
         programs = span.end - span.first
         if setting.per_multiprocessor and (gpu := hardware(self.device)):

@@ -20,7 +20,7 @@ TARGETS = {
 }
 
 
-class Launch(NamedTuple):
+class RecordedLaunch(NamedTuple):
     kernel: Any  # Triton's CompiledKernel
     programs: int
     arguments: tuple[Any, ...]  # in the order of the kernel's signature, compile-time ones included
@@ -34,10 +34,10 @@ class StandInDriver:
 
     def __init__(self, target: str = "sm_90") -> None:
         self.target, self.utils = target, self
-        self.launches: list[Launch] = []
+        self.launches: list[RecordedLaunch] = []
         self.loaded: list[Any] = []
 
-    def run(self, launch: Launch) -> None:
+    def run(self, launch: RecordedLaunch) -> None:
         self.launches.append(launch)
 
     def get_current_target(self) -> Any:
@@ -69,7 +69,7 @@ class StandInDriver:
 
         def launcher(programs: int, *rest: Any) -> None:
             # The launcher outlives this driver in the JIT's cache, so it asks which one is active.
-            triton.runtime.driver.active.run(Launch(kernel, programs, rest[8:]))
+            triton.runtime.driver.active.run(RecordedLaunch(kernel, programs, rest[8:]))
 
         return launcher
 

@@ -36,5 +36,5 @@ def _kernel() -> Kernel:
 
 
 def sum_segments(values: torch.Tensor, segments: torch.Tensor, sums: torch.Tensor, faults: torch.Tensor) -> Launch:
-    call = _kernel().bind(sums.numel(), values, segments, sums, faults, sums.shape[1], warps=4)
-    return as_launch("sum_segments", call)
+    kernel = _kernel().bind(sums.numel(), values, segments, sums, faults, sums.shape[1], warps=4)
+    return as_launch("sum_segments", kernel)

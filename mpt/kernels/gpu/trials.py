@@ -8,7 +8,7 @@ import torch
 import triton
 
 from mpt.kernels import clock
-from mpt.kernels.gpu.jit import Call
+from mpt.kernels.gpu.jit import BoundKernel
 from mpt.kernels.gpu.passes import Hardware, Pass, Setting, Walk
 from mpt.kernels.specs import TORCH_DTYPES
 from mpt.kernels.tables import (
@@ -82,18 +82,18 @@ def _scratch(job: Pass, chunks: int, device: torch.device) -> tuple[Tables, list
 def _time(job: Pass, settings: Sequence[Setting], chunks: int, device: torch.device, deadline: float) -> Timings:
     tables, _streams = _scratch(job, chunks, device)
     walk, evict = Walk(job, tables, Span(0, chunks, chunks * CHUNK)), clock.evictor(device)
-    ready: dict[Setting, Call] = {}
+    ready: dict[Setting, BoundKernel] = {}
     dropped: dict[Setting, Failure] = {}
     for setting in settings:
         if len(ready) >= 2 and time.monotonic() > deadline:  # one comparison at least, however slow the host
             break
         try:
-            call = walk.bind(setting)  # compiles it, which is most of a search's cost
-            call.run()
+            kernel = walk.bind(setting)  # compiles it, which is most of a search's cost
+            kernel.run()
         except (triton.TritonError, RuntimeError) as error:  # LLVM's and the driver's refusals come as the latter
             dropped[setting] = Failure(f"{type(error).__name__}: {error}", isinstance(error, triton.OutOfResources))
         else:
-            ready[setting] = call
+            ready[setting] = kernel
 
     def speed(setting: Setting) -> float:
         evict()

@@ -17,7 +17,7 @@ import torch
 import triton
 
 from mpt.kernels.gpu import trials
-from mpt.kernels.gpu.jit import Call, Kernel, on_device
+from mpt.kernels.gpu.jit import BoundKernel, Kernel, on_device
 from mpt.kernels.gpu.passes import Hardware, Pass, Setting, Walk, hardware
 
 # After this many seconds of one step no search begins, and one that has something to compare compiles no more.
@@ -169,6 +169,6 @@ def choose_settings(walks: Iterable[Walk], capturing: bool) -> None:
             _chosen[key] = _choose(walk.job, size, hardware(device), device, deadline)
 
 
-def bind(walk: Walk) -> Call:
+def bind(walk: Walk) -> BoundKernel:
     """With the setting that was chosen, or else the default."""
     return walk.bind(_chosen.get(_key(walk), walk.job.candidates[0]))

@@ -25,7 +25,7 @@ GPU = Hardware("Toy GPU", multiprocessors=1, cache_bytes=1 << 16)
 SGD = update_pass(UpdateSpec(rule_of(mpt.SGD), Dtype.FP32, Dtype.FP32))
 UNITS = measure_pass(NormSpec(Dtype.BF16, Norm.UNITS, reference=Dtype.BF16))
 SHRINK = update_pass(UpdateSpec(rules.SHRINK, Dtype.BF16, Dtype.BF16, units=True))
-IDLE = jit.Call("idle", None, lambda: None)
+IDLE = jit.BoundKernel("idle", None, lambda: None)
 TOO_LARGE = triton.OutOfResources(2, 1, "threads")
 CUDA = torch.device("cuda", 0)
 MEDIUM, LARGE = 10_000, 200_000  # elements, for the update above on that GPU
