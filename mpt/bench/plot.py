@@ -38,10 +38,10 @@ def write(path: Path, title: str, results: Sequence[Result]) -> None:
     figure = Figure((11, max(4.2, 1.2 + 0.26 * models * (len(names) + 1)) * len(dtypes)), layout="constrained")
     figure.suptitle(title, fontsize=10, color="#444444")
     for dtype, (left, right) in zip(dtypes, figure.subplots(len(dtypes), 2, squeeze=False), strict=True):
-        own = [result for result in results if result.dtype == dtype]
-        steps, sweep = ([result for result in own if result.case == case] for case in ("step", SWEEP))
+        of_dtype = [result for result in results if result.dtype == dtype]
+        steps, sweep = ([result for result in of_dtype if result.case == case] for case in ("step", SWEEP))
         _curves(left, sweep or steps, colours)
-        _bars(right, steps or [result for result in sweep if result.workload == sweep[-1].workload], own, colours)
+        _bars(right, steps or [result for result in sweep if result.workload == sweep[-1].workload], of_dtype, colours)
     figure.savefig(path, dpi=150)
 
 
@@ -72,11 +72,11 @@ def write_calls(path: Path, title: str, groups: Sequence[tuple[Sequence[Result],
 def _curves(axes: Any, rows: list[Result], colours: dict[str, str]) -> None:
     """Plain time, which needs no count of bytes and stays true where a small model fits in cache."""
     for index, (name, colour) in enumerate(colours.items()):
-        own = sorted((row for row in rows if row.recipe == name), key=lambda row: row.parameters)
-        if own:
-            times = [row.median / row.parameters * 1e9 for row in own]
+        points = sorted((row for row in rows if row.recipe == name), key=lambda row: row.parameters)
+        if points:
+            times = [row.median / row.parameters * 1e9 for row in points]
             style = {"marker": _MARKERS[index % len(_MARKERS)], "markersize": 4, "linewidth": 2.2 if not index else 1.3}
-            axes.plot([row.parameters for row in own], times, color=colour, label=name, **style)
+            axes.plot([row.parameters for row in points], times, color=colour, label=name, **style)
     axes.set(xscale="log", yscale="log", xlabel="parameters", ylabel="ns a parameter")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(lambda value, _: f"{value:g}" if f"{value:e}"[0] in "25" else "")
@@ -89,10 +89,10 @@ def _curves(axes: Any, rows: list[Result], colours: dict[str, str]) -> None:
 def _bars(axes: Any, rows: list[Result], results: list[Result], colours: dict[str, str]) -> None:
     places, labels, place = [], [], 0.0
     for workload in dict.fromkeys(row.workload for row in rows):
-        own = sorted((row for row in rows if row.workload == workload), key=lambda row: against_mpt(row, results))
-        heading = f"{Path(workload).name}: {own[0].parameters:,} parameters"
+        ranked = sorted((row for row in rows if row.workload == workload), key=lambda row: against_mpt(row, results))
+        heading = f"{Path(workload).name}: {ranked[0].parameters:,} parameters"
         axes.annotate(heading, (0, place), (4, 0), textcoords="offset points", va="center", fontsize=9, weight="bold")
-        for row in own:
+        for row in ranked:
             place += 1
             ratio = against_mpt(row, results)
             bar = axes.barh(place, ratio, 0.72, color=colours[row.recipe])

@@ -55,7 +55,7 @@ class Recipe(ABC):
                 yield tensor.grad
 
     def state(self) -> list[Tensor]:
-        values = [value for own in self.optimizer.state.values() for value in own.values()]
+        values = [value for state in self.optimizer.state.values() for value in state.values()]
         # A quantized moment is an object with tensors in it.
         values += [part for value in values for part in getattr(value, "__dict__", {}).values()]
         tensors = filter(torch.is_tensor, (*self.optimizer.param_groups[0]["params"], *values))

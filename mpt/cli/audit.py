@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"mpt {versions['mpt']}, Triton {versions['triton']}", flush=True)
 
     targets = [target for target in TARGETS if target in targets]
-    readings = _read_script(script, targets) if script else _read_own(arguments, targets)
+    readings = _read_script(script, targets) if script else _read_builtin(arguments, targets)
     judged = {target: reading for target, reading in readings.items() if not script and limits.is_judged(target)}
     broken = list(limits.broken(judged))
     if arguments.json:
@@ -106,7 +106,7 @@ def _read_script(path: Path, targets: Sequence[str]) -> Mapping[str, TargetReadi
     return readings
 
 
-def _read_own(arguments: argparse.Namespace, targets: Sequence[str]) -> Mapping[str, TargetReading]:
+def _read_builtin(arguments: argparse.Namespace, targets: Sequence[str]) -> Mapping[str, TargetReading]:
     from mpt.audit.survey import survey
 
     scenarios = {name: scenario for name, scenario in SCENARIOS.items() if name in arguments.scenario}

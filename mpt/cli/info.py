@@ -64,8 +64,8 @@ def _triton_conflict() -> str | None:
     providers = set(metadata.packages_distributions().get("triton", ()))
     if "triton" not in providers or len(providers) == 1:
         return None
-    own = " ".join(sorted(providers - {"triton"}))
+    bundled = " ".join(sorted(providers - {"triton"}))
     return (
-        f"triton and this torch's own {own} overwrite each other's files; run `pip uninstall triton {own}`, "
+        f"triton and this torch's own {bundled} overwrite each other's files; run `pip uninstall triton {bundled}`, "
         "repeat the command that installed torch, and install mpt with --no-deps"
     )

@@ -57,8 +57,10 @@ def has_layout(tensor: torch.Tensor, layout: Layout) -> bool:
     shape, strides = layout
     if tensor.shape != shape or _is_lazy(tensor):
         return False
-    own = tensor.stride()
-    return own == strides or 0 in shape or all(n == 1 or a == b for n, a, b in zip(shape, own, strides, strict=True))
+    actual = tensor.stride()
+    if actual == strides or 0 in shape:
+        return True
+    return all(size == 1 or a == b for size, a, b in zip(shape, actual, strides, strict=True))
 
 
 def copy_as(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:

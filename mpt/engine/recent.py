@@ -97,10 +97,10 @@ def _new_binding(op: OpSpec, operands: Operands, wholes: Sequence[torch.Tensor])
 
 
 def _entry(op: OpSpec, operands: Operands, index: int, whole: torch.Tensor) -> Entry:
-    own = {column: operand.tensors[index] for column, operand in operands.items()}
-    grad, by_units = own[Row.GRAD], op.kind == Norm.UNITS
-    leader = own.get(Row.WEIGHT, grad)
-    reference = DTYPES[own[Row.REFERENCE].dtype] if Row.REFERENCE in own else ABSENT
+    tensors = {column: operand.tensors[index] for column, operand in operands.items()}
+    grad, by_units = tensors[Row.GRAD], op.kind == Norm.UNITS
+    leader = tensors.get(Row.WEIGHT, grad)
+    reference = DTYPES[tensors[Row.REFERENCE].dtype] if Row.REFERENCE in tensors else ABSENT
     return Entry(
         grad.device,
         layouts.layout_of(leader, by_units and op.unitwise),

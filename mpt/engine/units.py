@@ -59,8 +59,8 @@ class Units:
         self.has_long = len(long) > 0
         if self.has_long:
             owners = np.repeat(long, counts)
-            own, unit = rows[owners], np.arange(len(owners)) - np.repeat(starts(counts)[:-1], counts)
-            begins = own[:, Row.FIRST_PIECE] + unit * own[:, Row.UNIT] // CHUNK + unit
+            unit_rows, unit = rows[owners], np.arange(len(owners)) - np.repeat(starts(counts)[:-1], counts)
+            begins = unit_rows[:, Row.FIRST_PIECE] + unit * unit_rows[:, Row.UNIT] // CHUNK + unit
             segments = np.concatenate(
                 [*(begins + k * piece_count for k in range(Piece.COUNT)), [Piece.COUNT * piece_count]]
             )
@@ -68,29 +68,28 @@ class Units:
             row_segments = np.append(starts(counts)[filled], len(owners))
             tables = (
                 segments,
-                own[:, Row.GROUP],
-                own[:, Row.FIRST_UNIT] + unit,
+                unit_rows[:, Row.GROUP],
+                unit_rows[:, Row.FIRST_UNIT] + unit,
                 row_segments,
                 rows[long[filled], Row.FIRST_CHUNK],
             )
             self._tables = [transfer.to_device(np.ascontiguousarray(table), device) for table in tables]
-            order = (
-                group for shape in shapes for group in shape.groups
-            )  # also of those that have no unit on this rank
+            # Every rank must take the groups in one order, so this includes tensors that have no unit on this rank.
+            order = (group for shape in shapes for group in shape.groups)
             self._spanning = ranks.memberships([shapes[row].groups for row in owners.tolist()], device, order)
 
     def finish(self, tables: Tables, scale: float | torch.Tensor) -> None:
         """Adds up the long units' pieces, and writes their factors and what is left of their norms."""
         segments, groups, places, row_segments, first_chunks = self._tables
-        own = whole = segment_reduce(tables.pieces.T.flatten(), "sum", segments).view(Piece.COUNT, -1)[1:]
+        local = whole = segment_reduce(tables.pieces.T.flatten(), "sum", segments).view(Piece.COUNT, -1)[1:]
         for group, units in self._spanning:
             whole = whole.index_copy(1, units, ranks.all_reduce_(whole[:, units], group))
         settings = tables.settings.view(torch.float64)
         ratio, floor = (settings[SETTING_SIZE * which :][groups] for which in (GroupSetting.RATIO, GroupSetting.FLOOR))
         if isinstance(scale, torch.Tensor):
-            scale = scale.detach().reshape(()).to(own.device, torch.float64)
+            scale = scale.detach().reshape(()).to(local.device, torch.float64)
         factors, _ = eager.judge_unit(whole[0], whole[1], ratio, floor, scale)
         tables.factors.index_copy_(0, places, eager.pack_factor(factors).float())
         if len(first_chunks):
-            left = segment_reduce(factors * factors * own[0], "sum", row_segments)
+            left = segment_reduce(factors * factors * local[0], "sum", row_segments)
             tables.partials[:, Partial.CLIPPED].index_copy_(0, first_chunks, left)

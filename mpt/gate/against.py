@@ -69,21 +69,21 @@ def _in_export(words: Sequence[str], directory: Path, tree: Path, export: Path) 
         # A bare word is not taken for a folder or a program: it may be a subcommand, or on the PATH.
         if not ("/" in value or ("." in value and index and os.path.isfile(path))) or not os.path.exists(path):
             continue
-        own = export / path.relative_to(tree) if path.is_relative_to(tree) else None
-        if own and own.exists():
-            moved[index] = flag + equals + (str(own) if os.path.isabs(value) else value)
+        exported = export / path.relative_to(tree) if path.is_relative_to(tree) else None
+        if exported and exported.exists():
+            moved[index] = flag + equals + (str(exported) if os.path.isabs(value) else value)
             continue
         moved[index] = flag + equals + str(path)
-        if own and not (path.parent.parent / "pyvenv.cfg").exists():
+        if exported and not (path.parent.parent / "pyvenv.cfg").exists():
             warnings.append(f"{value} is not in the revision, so both sides used the working tree's")
     return moved, warnings
 
 
-def _command(title: str, words: Sequence[str], directory: Path, own: Path, tree: Path, scratch: Path) -> turns.Command:
-    """One side, whose code is in `own`."""
+def _command(title: str, words: Sequence[str], directory: Path, code: Path, tree: Path, scratch: Path) -> turns.Command:
+    """One side, whose code is in `code`."""
     scratch.mkdir()
     folders = [path for path in revisions.ignored(tree) if path.endswith("/")]
-    trees = {"working_tree": str(tree), "tree": str(own), "ignored_folders": folders}
+    trees = {"working_tree": str(tree), "tree": str(code), "ignored_folders": folders}
     (scratch / "trees.json").write_text(json.dumps(trees), encoding="utf-8")
 
     def before(variable: str, separator: str, *values: object) -> dict[str, str]:

@@ -74,10 +74,10 @@ def _weigh(name: str, reference: str | None, base: Run, new: Run, threshold: flo
 
 def _ratios(run: Run, name: str, reference: str) -> list[float]:
     """Round by round, so that a slow spell of the machine cancels. Empty if the samples do not pair up."""
-    own, other = run.cases[name].sample.values, run.cases[reference].sample.values
-    if not run.in_rounds or len(own) != len(other):
+    times, reference_times = run.cases[name].sample.values, run.cases[reference].sample.values
+    if not run.in_rounds or len(times) != len(reference_times):
         return []
-    return [time / yardstick for time, yardstick in zip(own, other, strict=True) if yardstick]
+    return [time / yardstick for time, yardstick in zip(times, reference_times, strict=True) if yardstick]
 
 
 def _judge(weighed: dict[str, Evidence], threshold: float) -> dict[str, Outcome]:

@@ -33,10 +33,10 @@ def _fill(target: torch.Tensor, blocks: torch.Tensor) -> None:
 
 def decode_moments(codes: FlatTensors, headers: FlatTensors, codings: Sequence[int], floats: FlatTensors) -> None:
     for elements, blocks in _pieces(codes[0]):
-        own = [_by_block(each[elements].int()) for each in codes]
-        above = [each[blocks, None].to(codes[0].device, torch.int32) for each in headers]
+        block_codes = [_by_block(each[elements].int()) for each in codes]
+        block_headers = [each[blocks, None].to(codes[0].device, torch.int32) for each in headers]
         for k, coding in enumerate(codings):
-            _fill(floats[k][elements], _shared.decode(own, above, k, coding))
+            _fill(floats[k][elements], _shared.decode(block_codes, block_headers, k, coding))
 
 
 def encode_moments(

@@ -37,11 +37,11 @@ def noise_for(bits: Lanes, which: Const) -> Lanes:
     """From a pair's draw, 16 uniform bits in each half, for its weights or one of its moments. Any two are
     uncorrelated."""
     if which == 0:
-        own = bits
+        noise = bits
     elif which == 1:
-        own = bits * THIRD
+        noise = bits * THIRD
     elif which == 2:
-        own = bits * FOURTH
+        noise = bits * FOURTH
     else:
-        own = mix(bits, which)
-    return own
+        noise = mix(bits, which)
+    return noise

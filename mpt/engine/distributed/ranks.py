@@ -26,9 +26,9 @@ def all_reduce_(values: torch.Tensor, group: Any) -> torch.Tensor:
 
 
 def all_gathered(values: torch.Tensor, group: Any) -> torch.Tensor:
-    own = _for_backend(values, group)
-    gathered = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(gathered, own, group=group)
+    local = _for_backend(values, group)
+    gathered = [torch.empty_like(local) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(gathered, local, group=group)
     return torch.stack(gathered).to(values.device)
 
 
@@ -44,7 +44,7 @@ def memberships(
     for index, groups in enumerate(groups_of):
         for group in groups:
             members.setdefault(group, []).append(index)
-    return [(group, transfer.to_device(np.array(own, np.int64), device)) for group, own in members.items() if own]
+    return [(group, transfer.to_device(np.array(rows, np.int64), device)) for group, rows in members.items() if rows]
 
 
 class Replication(NamedTuple):
@@ -103,9 +103,9 @@ class Totals:
             self._steps.append((group, slots, self.sums[-len(tail) :] if all(group in each for each in tail) else None))
         self._pooled, self._pools = None, []
         if ranks.uneven and self._steps:  # add up each mesh's tensors first, and reduce those sums
-            kinds = [positions for positions in meshes.values() if positions]
-            self._pooled = Totals(Ranks({own[0]: ranks.tensors[own[0]] for own in kinds}), width, device)
-            self._pools = [self.local[:, self.slots[own[0]] : self.slots[own[-1]] + 1] for own in kinds]
+            by_mesh = [positions for positions in meshes.values() if positions]
+            self._pooled = Totals(Ranks({first: ranks.tensors[first] for first, *_ in by_mesh}), width, device)
+            self._pools = [self.local[:, self.slots[run[0]] : self.slots[run[-1]] + 1] for run in by_mesh]
             self.result = self._pooled.result
         reporting = {tensor: reports(tensor, ranks.shard_group) for tensor in set(tensors)}
         self._reported = transfer.to_device(np.array([[reporting[tensor]] for tensor in tensors] + [[True]]), device)

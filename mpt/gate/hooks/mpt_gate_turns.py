@@ -40,10 +40,10 @@ def in_turn(interleave: Callable[..., Any]) -> Callable[..., Any]:
         seen[label] = seen.get(label, 0) + 1
         name, calls = f"{label} {seen[label]}", itertools.count()
 
-        def prepare(own: Callable[[], object]) -> None:
+        def prepare(original: Callable[[], object]) -> None:
             if next(calls) % len(trials) == 0:
                 give_way(name)
-            own()
+            original()
 
         waiting = {
             key: dataclasses.replace(trial, prepare=functools.partial(prepare, trial.prepare))

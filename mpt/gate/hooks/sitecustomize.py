@@ -15,7 +15,7 @@ _HERE = os.path.dirname(__file__)
 _PACKAGE_ROOTS = ("src", "python", "lib", "")
 
 
-class OwnCode:
+class SideFinder:
     """An import finder. What the others find in the working tree, it takes from this side's tree instead.
 
     An editable install names the working tree by its absolute path, in a .pth file or in a finder of its own.
@@ -40,10 +40,10 @@ class OwnCode:
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
         spec = next(filter(None, specs), None)
-        if spec and spec.has_location and spec.origin and (own := self.counterpart(spec.origin)) != spec.origin:
-            if not os.path.exists(own):
+        if spec and spec.has_location and spec.origin and (file := self.counterpart(spec.origin)) != spec.origin:
+            if not os.path.exists(file):
                 raise ModuleNotFoundError(f"{name} is in the working tree, but not in the revision", name=name)
-            spec = importlib.util.spec_from_file_location(name, own)
+            spec = importlib.util.spec_from_file_location(name, file)
         if spec and name == "mpt.bench.timing":
             _take_turns_once_loaded(spec.loader)
         return spec
@@ -60,7 +60,7 @@ def _take_turns_once_loaded(loader: Any) -> None:
 
 
 def _install(side: Path) -> None:
-    finder = OwnCode(**json.loads((side / "trees.json").read_text(encoding="utf-8")))
+    finder = SideFinder(**json.loads((side / "trees.json").read_text(encoding="utf-8")))
     sys.path[:] = map(finder.counterpart, sys.path)
     sys.meta_path.insert(0, finder)
     # After the standard library, but before an installed copy of the project, which both sides would import.

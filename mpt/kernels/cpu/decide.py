@@ -137,11 +137,6 @@ def _kernel(rule: Rule) -> threads.Kernel:
 
 
 def decide(tables: Tables, rule: Rule, number: int, totals: torch.Tensor | None, counts: bool) -> Launch:
-    own = (
-        number,
-        len(tables.rows),
-        len(tables.owners),
-        counts,
-        *((0, ABSENT) if totals is None else (totals, len(totals))),
-    )
-    return threads.serial("decide", _kernel(rule), *threads.table_arguments(tables), *own)
+    totals_and_count = (0, ABSENT) if totals is None else (totals, len(totals))
+    decide_args = (number, len(tables.rows), len(tables.owners), counts, *totals_and_count)
+    return threads.serial("decide", _kernel(rule), *threads.table_arguments(tables), *decide_args)
