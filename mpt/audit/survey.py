@@ -39,7 +39,7 @@ def _other_candidates(kernel: BoundKernel) -> dict[str, BoundKernel]:
     if (walk := kernel.walk) is None:
         return {}
     others = {
-        f"{kernel.name}[{setting.block}x{setting.warps}{',evict' * setting.streams}]": walk.bind(setting)
+        f"{kernel.name}[{setting.block}x{setting.warps}{',evict' if setting.streams else ''}]": walk.bind(setting)
         for setting in walk.job.candidates
     }
     return {name: other for name, other in others.items() if other.binary is not kernel.binary}
@@ -51,8 +51,9 @@ def survey(target: str, scenarios: Mapping[str, Scenario], candidates: bool = Fa
     with standin.standing_in(standin.StandInDriver(target)):
         made = {name: calls_of(scenario) for name, scenario in scenarios.items()}
         compiled = {kernel.name: kernel for launched in made.values() for kernel in launched}
-        for kernel in list(compiled.values()) if candidates else ():
-            compiled |= _other_candidates(kernel)
+        if candidates:
+            for kernel in list(compiled.values()):
+                compiled |= _other_candidates(kernel)
     kernels = {name: read_kernel(compiled[name]) for name in sorted(compiled)}
     launches = {name: [kernel.name for kernel in launched] for name, launched in made.items()}
     binary = next(iter(compiled.values())).binary

@@ -19,7 +19,8 @@ def applies(problem: Problem) -> bool:
 
 
 def bytes_held(problem: Problem) -> int:
-    return applies(problem) * BUFFER_BYTES * (2 if problem.device.type == "cuda" else 1)
+    buffers_held = 2 if problem.device.type == "cuda" else 1
+    return buffers_held * BUFFER_BYTES if applies(problem) else 0
 
 
 def trial(device: torch.device) -> tuple[str, Trial]:

@@ -54,9 +54,8 @@ def write_calls(path: Path, title: str, groups: Sequence[tuple[Sequence[Result],
     figure.suptitle(title, fontsize=10, color="#444444")
     panels = figure.subplots(len(groups), 1, squeeze=False, height_ratios=heights)[:, 0]
     for axes, (rows, floor) in zip(panels, groups, strict=True):
-        labels = [
-            f"{row.median * 1e3:,.4g} ms" + f"   {row.rate / 1e9:,.1f} GB/s" * bool(row.bytes_moved) for row in rows
-        ]
+        rates = [f"   {row.rate / 1e9:,.1f} GB/s" if row.bytes_moved else "" for row in rows]
+        labels = [f"{row.median * 1e3:,.4g} ms{rate}" for row, rate in zip(rows, rates, strict=True)]
         bars = axes.barh(range(len(rows)), [row.median * 1e3 for row in rows], 0.72, color=_OURS[0])
         axes.bar_label(bars, labels, padding=4, fontsize=8.5)
         axes.set_yticks(range(len(rows)), [row.recipe for row in rows], parse_math=False)
@@ -98,7 +97,7 @@ def _bars(axes: Any, rows: list[Result], results: list[Result], colours: dict[st
             bar = axes.barh(place, ratio, 0.72, color=colours[row.recipe])
             axes.bar_label(bar, [f"{ratio:.2f}x   {row.median * 1e3:,.4g} ms"], padding=4, fontsize=8.5)
             places.append(place)
-            labels.append(row.recipe + " *" * bool(row.less_work))
+            labels.append(row.label)
         place += 1.2
     note = "   (* does less work)" if any(row.less_work for row in rows) else ""
     axes.set_yticks(places, labels)

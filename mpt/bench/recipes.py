@@ -182,7 +182,7 @@ def configured(name: str, algorithm: Algorithm, weight_bytes: dict[str, int], **
     for dtype, weight in weight_bytes.items():
         gradient, state = DTYPES[dtype].itemsize, weight + moments
         held[dtype] = gradient + state
-        reduced[dtype] = algorithm.reduces * held[dtype]
+        reduced[dtype] = held[dtype] if algorithm.reduces else 0
         moved[dtype] = gradient + reduced[dtype] + (gradient + 2 * state)  # measure, reduce and update
     less_work = dict.fromkeys(moved if options else (), ", ".join(f"{k}={v!r}" for k, v in options.items()))
     counts = {"bytes_moved": moved, "bytes_reduced": reduced, "bytes_held": held}

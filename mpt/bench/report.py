@@ -99,7 +99,7 @@ def _functions(results: Sequence[Result]) -> str:
 def _columns(result: Result, results: Sequence[Result]) -> list[str]:
     floor = next((r for r in results if r.case == BANDWIDTH and r.workload == result.workload), None)
     return [
-        result.recipe + " *" * bool(result.less_work),
+        result.label,
         *_speed_columns(result, floor),
         _NOTHING if result.launches is None else f"{result.launches:,}",
         _NOTHING if result.peak_bytes is None else f"{result.peak_bytes / 2**20:,.1f}",

@@ -78,6 +78,11 @@ class Result:
         return self.recipe.partition("-")[0] == "mpt"
 
     @property
+    def label(self) -> str:
+        """The recipe's name, with a star if it does less work."""
+        return f"{self.recipe} *" if self.less_work else self.recipe
+
+    @property
     def median(self) -> float:
         return statistics.median(self.samples)
 

@@ -104,8 +104,8 @@ FUNCTIONS = {
 
 def bytes_moved(name: str, problem: Problem) -> int:
     """On a CPU, adaptive clipping reads the gradients only once, unless some unit is longer than a chunk."""
-    short = all(math.prod(shape[len(shape) > 1 :]) <= CHUNK for shape in problem.workload.shapes)
-    saved = name.startswith("clip_adaptive") and problem.device.type == "cpu" and short
+    short = all(math.prod(shape[1:] if len(shape) > 1 else shape) <= CHUNK for shape in problem.workload.shapes)
+    saved = 1 if name.startswith("clip_adaptive") and problem.device.type == "cpu" and short else 0
     return (FUNCTIONS[name].passes - saved) * problem.dtype.itemsize * problem.workload.parameters
 
 

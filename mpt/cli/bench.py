@@ -124,12 +124,14 @@ def _plan(
     """The plans that are printed together, and the sizes at which a sweep runs out of memory."""
     room, dtypes = capacity.available(device), dict.fromkeys(arguments.dtype)
     sections: list[list[BenchPlan]] = []
-    left_out = []
+    left_out: list[LeftOut] = []
     models = [workloads.find(name) for name in dict.fromkeys(arguments.workload)]
     if others := [case for case in case_names if case != SWEEP]:
         problems = [Problem(model, dtype, device, arguments.optimizer) for model in models for dtype in dtypes]
         sections += [[planning.plan(problem, others, arguments.recipe, room)] for problem in problems]
-    for dtype in dtypes if SWEEP in case_names else ():
+    if SWEEP not in case_names:
+        return sections, left_out
+    for dtype in dtypes:
         sections.append([])
         for workload in workloads.sweep(device):
             problem = Problem(workload, dtype, device, arguments.optimizer)

@@ -73,9 +73,10 @@ def run(arguments: argparse.Namespace) -> None:
     if target := arguments.markdown:
         with writing(target):
             target.write_text(report.markdown(comparison), encoding="utf-8", errors="backslashreplace")
+    if comparison.count(Outcome.VANISHED):
+        raise CheckFailed(f"{failure}; --allow-missing accepts cases that vanished on purpose")
     if comparison.count(*FAILING):
-        remedy = "; --allow-missing accepts cases that vanished on purpose" * bool(comparison.count(Outcome.VANISHED))
-        raise CheckFailed(failure + remedy)
+        raise CheckFailed(failure)
     if not comparison.is_judged:
         raise UsageError("no case could be judged; the report above says why")
 

@@ -45,13 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _use_kernels(arguments: argparse.Namespace, device: torch.device) -> Iterator[object]:
-    """Makes one call for each item."""
+    """Makes the calls that need the chosen kernels, and yields after each, so that its searches can be shown."""
     mode = {"master": arguments.master, "state_dtype": STATE_DTYPES[arguments.state_dtype]}
     mode["ema_decay"] = 0.999 if arguments.ema else None
+    clip_options = ({}, *STEP_CLIPS) if arguments.clips else ({},)
     for dtype in arguments.dtype:
         param = torch.nn.Parameter(torch.ones(1, 1, dtype=DTYPES[dtype], device=device))
         param.grad = grad = torch.ones_like(param)
-        for name, options in itertools.product(arguments.optimizer, ({}, *STEP_CLIPS * arguments.clips)):
+        for name, options in itertools.product(arguments.optimizer, clip_options):
             yield OPTIMIZERS[name]([param], **mode, **options).step()
         if arguments.clips:
             yield mpt.clip_by_value_(grad)
@@ -90,7 +91,7 @@ def _columns(setting: Any) -> str:
 def _show(search: Any) -> None:
     print(f"\n{search.kernel}, {search.size} models\n  block  warps  cache hint  programs/SM     GB/s")
     for setting, speed in search.speeds.items():
-        print(f"{_columns(setting)}  {speed:>7.1f}" + "  chosen" * (setting == search.best))
+        print(f"{_columns(setting)}  {speed:>7.1f}" + ("  chosen" if setting == search.best else ""))
     for setting, failure in search.dropped.items():
         fate = "cannot run on this GPU" if failure.lasting else "failed, and will be tried again"
         print(f"{_columns(setting)}  {'-':>7}  {fate}: {failure.reason}")

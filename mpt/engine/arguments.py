@@ -32,9 +32,10 @@ class TensorArgs:
             kind = type(given).__name__
             raise TypeError(f"{argument} is a {kind}; pass a tensor, an iterable of tensors or a mapping of them")
         self._all_plain = _PLAIN.issuperset(map(type, self.values))
-        for index, value in enumerate(() if self._all_plain else self.values):
-            if value is not None and not isinstance(value, torch.Tensor):
-                raise TypeError(f"{self.name(index)} is a {type(value).__name__}; pass a tensor or None")
+        if not self._all_plain:
+            for index, value in enumerate(self.values):
+                if value is not None and not isinstance(value, torch.Tensor):
+                    raise TypeError(f"{self.name(index)} is a {type(value).__name__}; pass a tensor or None")
 
     def name(self, index: int) -> str:
         if self.is_single:
@@ -105,7 +106,9 @@ class TensorArgs:
                 f"{self.argument} has {len(self.values)} entries, but {argument} has {len(other.values)}; "
                 "pass one for each, with None where there is no gradient"
             )
-        for index, (mine, theirs) in enumerate(() if other._all_plain else zip(self.values, other.values, strict=True)):
+        if other._all_plain:
+            return other
+        for index, (mine, theirs) in enumerate(zip(self.values, other.values, strict=True)):
             if mine is not None and theirs is None:
                 raise ValueError(f"{other.name(index)} is None, but {self.name(index)} is not; pass a tensor for it")
         return other

@@ -1,5 +1,6 @@
 """Finds tensors that share memory. Kernels would write such elements twice, or read them half updated."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 
@@ -76,8 +77,8 @@ def pairs(tensors: Sequence[torch.Tensor], written: int) -> Iterator[tuple[int, 
     for wide in _meeting([each for each in ranges if each[0]]):
         for cluster in map(sorted, _by_columns(tensors, wide)):
             arrays = {index: _as_array(tensors[index]) for index in cluster}
-            for at, first in enumerate(cluster):
-                for second in cluster[at + 1 :] if first < written else ():
-                    same_device = tensors[first].device == tensors[second].device
-                    if same_device and np.shares_memory(arrays[first], arrays[second]):
-                        yield first, second
+            for first, second in itertools.combinations(cluster, 2):
+                if first >= written:  # the cluster is sorted, so the remaining pairs are only read
+                    break
+                if tensors[first].device == tensors[second].device and np.shares_memory(arrays[first], arrays[second]):
+                    yield first, second

@@ -87,7 +87,7 @@ def _new_binding(op: OpSpec, operands: Operands, wholes: Sequence[torch.Tensor])
     if op.in_place:
         roles = Roles((Row.GRAD,), aliases={Row.WEIGHT: Row.GRAD})
     else:
-        roles = Roles([Row.WEIGHT] * (Row.WEIGHT in operands), output=Row.WEIGHT if op.copies else None)
+        roles = Roles((Row.WEIGHT,) if Row.WEIGHT in operands else (), output=Row.WEIGHT if op.copies else None)
     entries = [_entry(op, operands, index, whole) for index, whole in enumerate(wholes)]
     ranks = Ranks({entry.position: entry.replication for entry in entries}, uneven=True)
     binding = Binding(Plan(entries, [op.rule], ranks, StepStatus({}, {}), torch.device("cpu")), roles)

@@ -34,10 +34,11 @@ class StepStatus:
             {device: transfer.to_device(np.zeros((), np.float32), device) for device in devices},
         )
         moved.has_norm, moved.alarms_seen = self.has_norm, self.alarms_seen
-        for device in devices if self.counts else ():
+        if self.counts:
             old = self._merged()
-            moved.counts[device][: len(old)] = old
-            moved.norms[device].copy_(_first(self.norms))
+            for device in devices:
+                moved.counts[device][: len(old)] = old
+                moved.norms[device].copy_(_first(self.norms))
         return moved
 
     @property

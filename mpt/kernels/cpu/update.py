@@ -82,7 +82,7 @@ def _kernel(spec: UpdateSpec, bypasses: bool) -> threads.Kernel:
         WRITTEN=spec.written,
         IN_PAIRS=in_pairs and spec.rule.reads == (Row.GRAD, Row.WEIGHT),
     )
-    return compile_kernel(_update, spec.key + "_bypassing" * bypasses, update_chunk=body)
+    return compile_kernel(_update, f"{spec.key}_bypassing" if bypasses else spec.key, update_chunk=body)
 
 
 def tune(tables: Tables, passes: Iterable[tuple[PassSpec, Span]], capturing: bool) -> None:

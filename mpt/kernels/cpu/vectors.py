@@ -159,7 +159,7 @@ def paired_tiles(start: Vector, stop: Vector, lanes: int, ahead: int) -> Iterato
     """As `tiles`, but whole vectors come as two halves. `start` must be even."""
     for tile in tiles(start, stop, lanes, ahead):
         stores: list[Vector] = []
-        halves = (VectorTile(tile.at, lanes // 2, ahead * (not odd), half=Half(odd, stores)) for odd in (False, True))
+        halves = (VectorTile(tile.at, lanes // 2, 0 if odd else ahead, half=Half(odd, stores)) for odd in (False, True))
         yield from halves if tile.lanes > 1 else [tile]
 
 
