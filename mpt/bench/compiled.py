@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mpt.bench.optimizers import ADAMW
-from mpt.bench.recipes import Recipe
+from mpt.bench.recipes import ManualAdam
 from mpt.bench.workloads import MAX_GRAD_NORM, Problem
 
 
@@ -29,20 +29,17 @@ def _step(weights: Any, grads: Any, masters: Any, firsts: Any, seconds: Any, cou
         torch._foreach_copy_(weights, masters)
 
 
-class Compiled(Recipe):
+class Compiled(ManualAdam):
     """Unscale, clip, AdamW and both casts as one graph. The bytes are those of two fully fused passes."""
 
     name = "compile"
-    bytes_moved: ClassVar = {"bf16": 30, "fp16": 30, "fp32": 32}
     less_work: ClassVar = {"fp16": "a fixed loss scale, with no check for overflow"}
     temporary_bytes = 12
     on_request = "compiling the step of a whole model is slow"
 
     def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
         super().__init__(problem, weights)
-        self.masters = [weight.detach().float() for weight in weights]
         self.copies = [] if problem.dtype == torch.float32 else [weight.detach() for weight in weights]
-        self.firsts, self.seconds = ([torch.zeros_like(master) for master in self.masters] for _ in range(2))
         self.count = torch.zeros((), dtype=torch.float64, device=problem.device)
         torch.compiler.reset()  # Each problem is a recompilation, and torch allows only a few.
         self.compiled = torch.compile(_step, fullgraph=True, dynamic=False)
@@ -51,12 +48,3 @@ class Compiled(Recipe):
     def step(self) -> None:
         grads, scale = [weight.grad for weight in self.weights], self.problem.loss_scale or 1.0
         self.compiled(self.copies, grads, self.masters, self.firsts, self.seconds, self.count, scale)
-
-    def master(self, index: int) -> Tensor:
-        return self.masters[index]
-
-    def first_moment(self, index: int) -> Tensor:
-        return self.firsts[index]
-
-    def state(self) -> list[Tensor]:
-        return [*self.masters, *self.firsts, *self.seconds]

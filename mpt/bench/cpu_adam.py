@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from importlib import import_module
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mpt.bench.optimizers import ADAMW
-from mpt.bench.recipes import Recipe
+from mpt.bench.recipes import ManualAdam
 from mpt.bench.workloads import MAX_GRAD_NORM, Problem
 
 # 2 MiB in fp32: small enough to stay in cache from one call to the next, and large enough to hide a call's cost.
@@ -37,7 +37,7 @@ def _row_norms(tensor: Tensor) -> list[Tensor]:
     return [torch.linalg.vector_norm(part, dim=1) for part in parts if part.numel()]
 
 
-class CpuAdam(Recipe):
+class CpuAdam(ManualAdam):
     """Two passes: the norm, then the update with the clip and the loss scale as `grad_scale`.
 
     The kernel takes only fp32 gradients beside fp32 masters. `DeepSpeedCPUAdam.step` would need them all in
@@ -46,13 +46,9 @@ class CpuAdam(Recipe):
     """
 
     name = package = "deepspeed"
-    # The gradient twice, master and moments in and out, and a 16-bit weight out. What is still in cache is not counted.
-    bytes_moved: ClassVar = {"bf16": 30, "fp16": 30, "fp32": 32}
 
     def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
         super().__init__(problem, weights)
-        self.masters = [weight.detach().float() for weight in weights]
-        self.firsts, self.seconds = ([torch.zeros_like(master) for master in self.masters] for _ in range(2))
         self.chunks = [
             _Chunk(*views)
             for weight, *state in zip(weights, self.masters, self.firsts, self.seconds, strict=True)
@@ -98,11 +94,5 @@ class CpuAdam(Recipe):
             if chunk.weight.dtype != torch.float32:
                 chunk.weight.copy_(chunk.master)
 
-    def master(self, index: int) -> Tensor:
-        return self.masters[index]
-
-    def first_moment(self, index: int) -> Tensor:
-        return self.firsts[index]
-
     def state(self) -> list[Tensor]:
-        return [*self.masters, *self.firsts, *self.seconds, *self.buffers]
+        return [*super().state(), *self.buffers]

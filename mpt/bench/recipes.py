@@ -66,6 +66,14 @@ class Recipe(ABC):
         if self.scaler is not None:
             self.scaler.scale(torch.ones((), device=self.problem.device))
 
+    def step_optimizer(self) -> None:
+        """Through the scaler, if there is one."""
+        if self.scaler is None:
+            self.optimizer.step()
+        else:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+
     @abstractmethod
     def step(self) -> None:
         """Everything between the backward pass and the next forward pass."""
@@ -99,11 +107,7 @@ class Mpt(Recipe):
         return math.ceil(cls.bytes_held[problem.dtype_name])
 
     def step(self) -> None:
-        if self.scaler is None:
-            self.optimizer.step()
-        else:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
+        self.step_optimizer()
 
     def master(self, index: int) -> Tensor:
         return self.optimizer.master_weights(self.weights[index])
@@ -151,11 +155,7 @@ class Stock(Recipe):
         if self.scaler is not None:
             self.scaler.unscale_(self.optimizer)
         nn.utils.clip_grad_norm_(self.masters, MAX_GRAD_NORM, foreach=True)
-        if self.scaler is None:
-            self.optimizer.step()
-        else:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
+        self.step_optimizer()
         if self.master_grads:
             torch._foreach_copy_(weights, self.masters)
 
@@ -164,6 +164,27 @@ class Stock(Recipe):
 
     def first_moment(self, index: int) -> Tensor:
         return self.optimizer.state[self.masters[index]][self.problem.algorithm.moments[0]]
+
+
+class ManualAdam(Recipe):
+    """Keeps AdamW's fp32 masters and moments in lists, without a torch optimizer, and steps in two passes."""
+
+    # The gradient twice, master and moments in and out, and a 16-bit weight out. What is still in cache is not counted.
+    bytes_moved: ClassVar = {"bf16": 30, "fp16": 30, "fp32": 32}
+
+    def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
+        super().__init__(problem, weights)
+        self.masters = [weight.detach().float() for weight in weights]
+        self.firsts, self.seconds = ([torch.zeros_like(master) for master in self.masters] for _ in range(2))
+
+    def master(self, index: int) -> Tensor:
+        return self.masters[index]
+
+    def first_moment(self, index: int) -> Tensor:
+        return self.firsts[index]
+
+    def state(self) -> list[Tensor]:
+        return [*self.masters, *self.firsts, *self.seconds]
 
 
 def master_recipe_bytes(step: int) -> dict[str, float]:

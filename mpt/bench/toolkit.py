@@ -48,57 +48,46 @@ def _timm(o: Inputs) -> None:
 
 class Function(NamedTuple):
     passes: int  # over the gradients' bytes, by mpt: each read and each write counts one
-    calls: dict[str, Callable[[Inputs], Any]]  # by recipe. The result is what a call returns, or else the gradients.
+    calls: dict[str, Callable[[Inputs], Any]]  # by recipe
 
 
-def _in_place(call: Callable[[Inputs], Any]) -> Callable[[Inputs], None]:
-    def run(inputs: Inputs) -> None:
-        call(inputs)
-
-    return run
-
-
-def _writing(passes: int, **calls: Callable[[Inputs], Any]) -> Function:
-    return Function(passes, {recipe: _in_place(call) for recipe, call in calls.items()})
-
-
-def _returning(passes: int, **calls: Callable[[Inputs], Any]) -> Function:
+def _function(passes: int, **calls: Callable[[Inputs], Any]) -> Function:
     return Function(passes, calls)
 
 
 FUNCTIONS = {
-    "global_norm": _returning(
+    "global_norm": _function(
         1, mpt=lambda o: mpt.global_norm(o.grads), torch=lambda o: nn.utils.get_total_norm(o.grads, foreach=True)
     ),
-    "global_norm-inf": _returning(1, mpt=lambda o: mpt.global_norm(o.grads, "inf")),
-    "global_norm-1": _returning(1, mpt=lambda o: mpt.global_norm(o.grads, 1)),
-    "global_norm-3": _returning(1, mpt=lambda o: mpt.global_norm(o.grads, 3)),
-    "norms": _returning(1, mpt=lambda o: mpt.norms(o.grads), torch=lambda o: torch.stack(torch._foreach_norm(o.grads))),
-    "clip_grad_norm_": _writing(
+    "global_norm-inf": _function(1, mpt=lambda o: mpt.global_norm(o.grads, "inf")),
+    "global_norm-1": _function(1, mpt=lambda o: mpt.global_norm(o.grads, 1)),
+    "global_norm-3": _function(1, mpt=lambda o: mpt.global_norm(o.grads, 3)),
+    "norms": _function(1, mpt=lambda o: mpt.norms(o.grads), torch=lambda o: torch.stack(torch._foreach_norm(o.grads))),
+    "clip_grad_norm_": _function(
         3,
         mpt=lambda o: mpt.clip_grad_norm_(o.params, 1.0),
         torch=lambda o: nn.utils.clip_grad_norm_(o.params, 1.0, foreach=True),
     ),
-    "clip_grad_value_": _writing(
+    "clip_grad_value_": _function(
         2,
         mpt=lambda o: mpt.clip_grad_value_(o.params, o.max_value),
         torch=lambda o: nn.utils.clip_grad_value_(o.params, o.max_value, foreach=True),
     ),
-    "clip_by_norm_": _writing(3, mpt=lambda o: mpt.clip_by_norm_(o.grads, o.max_norm)),
-    "clip_adaptive_": _writing(4, mpt=lambda o: mpt.clip_adaptive_(o.grads, o.params, o.ratio), timm=_timm),
-    "unscale_": _writing(2, mpt=lambda o: mpt.unscale_(o.grads, 2.0), torch=lambda o: o.torch_unscale()),
-    "accumulate_": _writing(
+    "clip_by_norm_": _function(3, mpt=lambda o: mpt.clip_by_norm_(o.grads, o.max_norm)),
+    "clip_adaptive_": _function(4, mpt=lambda o: mpt.clip_adaptive_(o.grads, o.params, o.ratio), timm=_timm),
+    "unscale_": _function(2, mpt=lambda o: mpt.unscale_(o.grads, 2.0), torch=lambda o: o.torch_unscale()),
+    "accumulate_": _function(
         3, mpt=lambda o: mpt.accumulate_(o.grads, o.values), torch=lambda o: torch._foreach_add_(o.grads, o.values)
     ),
-    "zero_": _writing(1, mpt=lambda o: mpt.zero_(o.grads), torch=lambda o: torch._foreach_zero_(o.grads)),
-    "clip_by_value": _returning(
+    "zero_": _function(1, mpt=lambda o: mpt.zero_(o.grads), torch=lambda o: torch._foreach_zero_(o.grads)),
+    "clip_by_value": _function(
         2,
         mpt=lambda o: mpt.clip_by_value(o.grads, o.max_value),
         torch=lambda o: [grad.clamp(-o.max_value, o.max_value) for grad in o.grads],
     ),
-    "clip_by_norm": _returning(3, mpt=lambda o: mpt.clip_by_norm(o.grads, o.max_norm)),
-    "clip_by_global_norm": _returning(3, mpt=lambda o: mpt.clip_by_global_norm(o.grads, 1.0)),
-    "clip_adaptive": _returning(4, mpt=lambda o: mpt.clip_adaptive(o.grads, o.params, o.ratio)),
+    "clip_by_norm": _function(3, mpt=lambda o: mpt.clip_by_norm(o.grads, o.max_norm)),
+    "clip_by_global_norm": _function(3, mpt=lambda o: mpt.clip_by_global_norm(o.grads, 1.0)),
+    "clip_adaptive": _function(4, mpt=lambda o: mpt.clip_adaptive(o.grads, o.params, o.ratio)),
 }
 
 
@@ -109,18 +98,19 @@ def bytes_moved(name: str, problem: Problem) -> int:
     return (FUNCTIONS[name].passes - saved) * problem.dtype.itemsize * problem.workload.parameters
 
 
-def _outcome(call: Callable[[Inputs], Any], inputs: Inputs) -> list[Tensor]:
+def _outcome(name: str, call: Callable[[Inputs], Any], inputs: Inputs) -> list[Tensor]:
+    """The gradients after a function that works in place, else what the function returns."""
     inputs.reset()
     result = call(inputs)
-    return (
-        [grad.clone() for grad in inputs.grads] if result is None else [result] if torch.is_tensor(result) else result
-    )
+    if name.endswith("_"):
+        return [grad.clone() for grad in inputs.grads]
+    return [result] if torch.is_tensor(result) else result
 
 
 def _check(name: str, calls: dict[str, Callable[[Inputs], Any]], inputs: Inputs) -> None:
-    ours = _outcome(calls["mpt"], inputs)
+    ours = _outcome(name, calls["mpt"], inputs)
     for peer in calls.keys() - {"mpt"}:
-        for index, (a, b) in enumerate(zip(ours, _outcome(calls[peer], inputs), strict=True)):
+        for index, (a, b) in enumerate(zip(ours, _outcome(name, calls[peer], inputs), strict=True)):
             if not torch.allclose(a.float(), b.float(), rtol=_TOLERANCE, atol=torch.finfo(b.dtype).smallest_normal):
                 raise CheckFailed(
                     f"mpt and {peer} disagree on {name}, in tensor {index}, so their times cannot be compared. "
