@@ -13,16 +13,15 @@ from mpt.kernels.launches import Launch, observed
 
 def read_kernel(kernel: BoundKernel) -> KernelReading:
     listing = binaries.listing(kernel.binary)
-    reading = replace(
-        binaries.read(kernel.binary), contractions=sum(each.is_contracted for each in listing.instructions)
-    )
+    contractions = sum(each.is_contracted for each in listing.instructions)
+    reading = replace(binaries.read(kernel.binary), contractions=contractions)
     if kernel.walk is None:
         return reading
     job = kernel.walk.job
     return replace(reading, paths=paths.read(listing, job), streams=len(job.streams), limits=job.traits.limits)
 
 
-def calls_of(scenario: Scenario) -> list[BoundKernel]:
+def kernels_of(scenario: Scenario) -> list[BoundKernel]:
     """Runs the scenario, and returns the kernels that it launches, in order."""
     launched: list[BoundKernel] = []
 
@@ -49,7 +48,7 @@ def survey(target: str, scenarios: Mapping[str, Scenario], candidates: bool = Fa
     """With `candidates`, also every other compilation that the autotuner may choose."""
     # This driver describes no hardware, so nothing is tuned and every pass has its default setting.
     with standin.standing_in(standin.StandInDriver(target)):
-        made = {name: calls_of(scenario) for name, scenario in scenarios.items()}
+        made = {name: kernels_of(scenario) for name, scenario in scenarios.items()}
         compiled = {kernel.name: kernel for launched in made.values() for kernel in launched}
         if candidates:
             for kernel in list(compiled.values()):

@@ -31,7 +31,7 @@ def named(kernels: Sequence[ScriptKernel]) -> dict[str, ScriptKernel]:
     result, seen = {}, Counter[str]()
     for function in sorted({kernel.function for kernel in kernels}):
         family = [kernel for kernel in kernels if kernel.function == function]
-        facts = _telling_facts([kernel.variant for kernel in family])
+        facts = _distinguishing_facts([kernel.variant for kernel in family])
         for kernel in family:
             details = ", ".join(f"{fact}={kernel.variant[fact]}" for fact in facts if fact in kernel.variant)
             name = f"{function}[{details}]" if details else function
@@ -40,7 +40,7 @@ def named(kernels: Sequence[ScriptKernel]) -> dict[str, ScriptKernel]:
     return result
 
 
-def _telling_facts(variants: Sequence[dict[str, str]]) -> list[str]:
+def _distinguishing_facts(variants: Sequence[dict[str, str]]) -> list[str]:
     """Those that differ. Of the pointers that change type together, the first stands for the rest."""
     columns: dict[object, str] = {}
     for fact in dict.fromkeys(fact for variant in variants for fact in variant):

@@ -114,7 +114,8 @@ class Binding:
         if len(operand.tensors) != len(entries):
             return None
         written = key in self._roles.written
-        leads = written or (key == Row.GRAD and not self._roles.written)  # the entries have its layouts
+        # The plan's entries took their layouts from the written operand, or else from the gradient.
+        sets_layout = written or (key == Row.GRAD and not self._roles.written)
         tensors: list[torch.Tensor] = []
         rows, staged, addresses = [], [], []
         for row, (entry, tensor) in enumerate(zip(entries, operand.tensors, strict=True)):
@@ -127,7 +128,9 @@ class Binding:
                 return None
             if layouts.has_layout(tensor, entry.layout):
                 addresses.append(admit(tensor, name))
-            elif leads and layouts.layout_of(tensor, entry.update.units and entry.units.number > 1) != entry.layout:
+            elif (
+                sets_layout and layouts.layout_of(tensor, entry.update.units and entry.units.number > 1) != entry.layout
+            ):
                 return None  # a plan in its new layout needs no copy
             else:
                 admission.check(tensor, name)
@@ -148,7 +151,7 @@ class Binding:
         return whole
 
     def _rows(self, addresses: Mapping[int, np.ndarray]) -> Rows:
-        return self.plan.rows({**addresses, **{key: addresses[twin] for key, twin in self._roles.aliases.items()}})
+        return self.plan.rows({**addresses, **{key: addresses[source] for key, source in self._roles.aliases.items()}})
 
     def _check_apart(self, operands: Operands, columns: Mapping[int, Column], whole: Mapping[int, np.ndarray]) -> None:
         """Memory that is written may be read by its own row, as the very same elements, and by no other."""
@@ -160,11 +163,11 @@ class Binding:
         for k, key in enumerate(keys):
             ends[k, columns[key].rows] = columns[key].reach
         ends += starts
-        counts, writers = ends > starts, len(self._roles.written)
-        counts[writers:] &= (starts[writers:] != starts[0]) | (ends[writers:] != ends[0])
-        written = int(counts[:writers].sum())
-        if overlap.ranges_meet(starts[counts], ends[counts], written):
-            places = [(operands[keys[k]], row) for k, row in np.argwhere(counts).tolist()]
+        checked, writers = ends > starts, len(self._roles.written)
+        checked[writers:] &= (starts[writers:] != starts[0]) | (ends[writers:] != ends[0])
+        written = int(checked[:writers].sum())
+        if overlap.ranges_meet(starts[checked], ends[checked], written):
+            places = [(operands[keys[k]], row) for k, row in np.argwhere(checked).tolist()]
             for pair in overlap.pairs([operand.tensors[row] for operand, row in places], written):
                 first, second = (places[index][0].name(places[index][1]) for index in pair)
                 raise ValueError(

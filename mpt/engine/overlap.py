@@ -44,7 +44,7 @@ def ranges_meet(starts: np.ndarray, ends: np.ndarray, written: int) -> bool:
     return bool((high.searchsorted(starts[written:], "right") < low.searchsorted(ends[written:])).any())
 
 
-def _meeting(ranges: list[tuple[int, int, int]]) -> Iterator[list[int]]:
+def _overlapping_clusters(ranges: list[tuple[int, int, int]]) -> Iterator[list[int]]:
     """From (start, end, index): the indices of each cluster of several ranges that meet."""
     cluster: list[int] = []
     reached = 0
@@ -67,14 +67,14 @@ def _by_columns(tensors: Sequence[torch.Tensor], cluster: list[int]) -> Iterator
         widths = [layouts.reach(tensors[k]) - pitch * (len(a) - 1) for k, a in zip(cluster, arrays, strict=True)]
         ranges = [(start, start + width, k) for start, width, k in zip(starts, widths, cluster, strict=True)]
         if all(end <= pitch for _, end, _ in ranges):
-            return _meeting(ranges)
+            return _overlapping_clusters(ranges)
     return iter([cluster])
 
 
 def pairs(tensors: Sequence[torch.Tensor], written: int) -> Iterator[tuple[int, int]]:
     """The indices, lower first, of two tensors that share an element, of which one is among the first `written`."""
     ranges = [(t.data_ptr(), t.data_ptr() + layouts.reach(t), k) for k, t in enumerate(tensors) if t.numel()]
-    for wide in _meeting([each for each in ranges if each[0]]):
+    for wide in _overlapping_clusters([each for each in ranges if each[0]]):
         for cluster in map(sorted, _by_columns(tensors, wide)):
             arrays = {index: _as_array(tensors[index]) for index in cluster}
             for first, second in itertools.combinations(cluster, 2):

@@ -219,7 +219,7 @@ def test_the_scenarios_reach_every_rule_and_format(monkeypatch):
     monkeypatch.setattr(gpu, "update", noting(updates, gpu.update))
     monkeypatch.setattr(jit.Kernel, "bind", lambda kernel, *_, **__: jit.BoundKernel(kernel.name, None, lambda: None))
     with standin.standing_in(standin.StandInDriver()):
-        names = {call.name for scenario in scenarios.SCENARIOS.values() for call in survey.calls_of(scenario)}
+        names = {call.name for scenario in scenarios.SCENARIOS.values() for call in survey.kernels_of(scenario)}
     assert names >= {
         "fold_partials",
         "sum_segments",

@@ -60,9 +60,9 @@ class ShardSpec(NamedTuple):
     mesh: Any
     cuts: tuple[int | None, ...]
 
-    def groups(self, kinds: Iterable[bool] | None = None) -> list[Any]:
+    def groups(self, selected: Iterable[bool] | None = None) -> list[Any]:
         """The process groups of the mesh's dimensions, or of the chosen ones, that have more than one rank."""
-        chosen = [True] * len(self.cuts) if kinds is None else list(kinds)
+        chosen = [True] * len(self.cuts) if selected is None else list(selected)
         return [self.mesh.get_group(dim) for dim, taken in enumerate(chosen) if taken and self.mesh.size(dim) > 1]
 
     def cutting(self, first_dim: int = 0) -> list[Any]:
@@ -145,7 +145,7 @@ def map_wholes(function: Callable[[torch.Tensor], torch.Tensor], stack: torch.Te
     """`stack[k]` are shards of tensors like `model`, as many as a multiple of its mesh's ranks. Each rank gets some of
     those tensors whole and applies `function` to their stack; this returns its shards of all results. A collective."""
     module, mesh = _module(), model.device_mesh
-    spread = list(map(_one_dimension_on, model.placements))
+    spread = list(map(_stacked_placement, model.placements))
     dealt, shape = [module.Shard(0)] * mesh.ndim, torch.Size([len(stack), *model.shape])
     described = {"shape": shape, "stride": torch.empty(shape, device="meta").stride()}
     wholes = module.DTensor.from_local(stack.contiguous(), mesh, spread, **described).redistribute(placements=dealt)
@@ -153,7 +153,7 @@ def map_wholes(function: Callable[[torch.Tensor], torch.Tensor], stack: torch.Te
     return local(results.redistribute(placements=spread))
 
 
-def _one_dimension_on(placement: Any) -> Any:
+def _stacked_placement(placement: Any) -> Any:
     """The same cut, in a stack of such tensors. FSDP2 over tensor parallelism makes a kind with a `split_factor`."""
     if not hasattr(placement, "dim"):
         return placement

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mpt
-from mpt.audit.survey import calls_of
+from mpt.audit.survey import kernels_of
 from mpt.kernels.tables import BLOCK, Span
 from tests import scenario
 from tests.helpers import BF16, assert_equal, assert_same_bits, parameter, snapshot
@@ -59,7 +59,7 @@ def test_tuning_between_two_steps_times_every_pass_and_changes_no_bit(emulator, 
             tuning._chosen.clear()
             opt = copy.deepcopy(opt)
             opt.param_groups[0]["params"][0].grad = p.grad
-        walks = [call.walk for call in calls_of(opt.step) if call.walk]
+        walks = [call.walk for call in kernels_of(opt.step) if call.walk]
         (p,) = opt.param_groups[0]["params"]
         return snapshot(opt) | {"master": opt.master_weights(p), "grad": p.grad}, {w.job.kernel.name for w in walks}
 
@@ -114,7 +114,7 @@ def test_the_trials_of_a_unit_wise_clip_stay_within_their_scratch_and_do_its_wor
 def test_trials_with_8_bit_moments_stay_within_their_scratch(emulator):
     p = torch.nn.Parameter(torch.ones(3, dtype=BF16))
     p.grad = torch.ones_like(p)
-    calls = calls_of(mpt.Lamb([p], state_dtype=torch.int8).step)
+    calls = kernels_of(mpt.Lamb([p], state_dtype=torch.int8).step)
     reduce, update = (call.walk.job for call in calls if call.walk and call.walk.job.headers)
     for job in (reduce, update):
         tables, buffers = trials._scratch(job, 1, torch.device("cpu"))

@@ -5,7 +5,7 @@ import torch
 
 import mpt
 from mpt import cli
-from mpt.audit.survey import calls_of
+from mpt.audit.survey import kernels_of
 from tests.helpers import BF16, parameter
 
 pytest.importorskip("triton")
@@ -88,7 +88,7 @@ def test_mpt_tune_covers_muon_averages_and_the_master_optimizer(monkeypatch, dri
     assert cli.main(["tune", "--optimizer", "adam", "muon", "master-optimizer", "--dtype", "bf16", "--ema"]) == 0
     monkeypatch.setenv("MPT_AUTOTUNE", "0")
     steps = [make([parameter(torch.ones(2, 3), "cpu", BF16, grad=1.0)]).step for make in RECIPES.values()]
-    assert tuned == {call.name for step in steps for call in calls_of(step) if call.walk}
+    assert tuned == {call.name for step in steps for call in kernels_of(step) if call.walk}
 
 
 def test_mpt_tune_without_a_gpu_says_so(capsys, monkeypatch):
