@@ -135,7 +135,7 @@ def _parse_device(device: torch.device | str | int) -> torch.device:
 
 
 def _lacks_bf16(device: torch.device) -> bool:
-    """False for a device that is absent: nothing is known against it."""
+    """Whether a device has no native bf16. False for one that is absent, since it cannot be asked."""
     if device.type == "cuda" and torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count():
         return not torch.version.hip and torch.cuda.get_device_capability(device)[0] < 8  # before Ampere
     if device.type == "xpu" and torch.xpu.is_available() and (device.index or 0) < torch.xpu.device_count():

@@ -25,7 +25,7 @@ def _statement(file: str, line: int) -> str:
 
 @functools.cache
 def _simple_statements(file: str) -> dict[int, ast.stmt]:
-    """By each line that they span."""
+    """The file's statements that have no body, indexed by each line that they span."""
     return {
         line: node
         for node in ast.walk(ast.parse("".join(linecache.getlines(file))))

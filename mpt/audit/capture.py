@@ -33,7 +33,7 @@ class Capture:
     refused: dict[str, str] = field(default_factory=dict)  # why a configuration of an autotuner does not compile
 
     def load(self, binary: Any) -> None:
-        """In place of loading a kernel onto the GPU, which would refuse one that does not fit."""
+        """Replaces Triton's loading of a kernel onto the GPU, which would refuse a kernel that does not fit."""
         if binary._run is None:
             reading = binaries.read(binary)
             binary.n_regs, binary.n_spills = reading.registers, reading.spill_bytes // 4
@@ -41,7 +41,7 @@ class Capture:
             self.launched.setdefault(binary.hash, binary)
 
     def run_every_config(self, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """In place of autotuning. Nothing is pruned or timed, so no false timing is stored."""
+        """Replaces `Autotuner.run`. Nothing is pruned or timed, so no false timing is stored."""
         binary, errors = None, []
         for config in tuner.configs:
             options = config.all_kwargs()

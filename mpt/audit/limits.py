@@ -1,4 +1,4 @@
-"""Holds kernels to the common limits and their own on an H100, and to the same bits on every NVIDIA target."""
+"""Checks the kernels' resource limits on an H100, and that no NVIDIA target fuses a multiply and an add."""
 
 from collections.abc import Iterator, Mapping
 

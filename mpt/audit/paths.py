@@ -21,7 +21,7 @@ from mpt.kernels.traits import Blocks, FullAccess
 
 @functools.cache
 def _declared_lines() -> dict[tuple[str, int], FullAccess]:
-    """By file name and line. The folder is left out, since a cached binary may come from another checkout."""
+    """The accesses by file and line. The folder is left out, since a cached binary may come from another checkout."""
     lines: dict[tuple[str, int], FullAccess] = {}
     for function, access in FULL_ACCESSES.items():
         source, first = inspect.getsourcelines(function)
@@ -69,7 +69,7 @@ def read(code: Listing, job: Pass) -> dict[str, BlockPath]:
 
 
 def _first_product(code: Listing, stops: Sequence[int], job: Pass) -> list[int]:
-    """A stop within guarded arithmetic, so that the shortest route does not go round it."""
+    """The first multiply after the loads. A route must visit it, or it would skip the guarded arithmetic."""
     if not job.traits.guarded_arithmetic:
         return []
     return [at for at in range(stops[-1], len(code.instructions)) if code.instructions[at].multiplies][:1]

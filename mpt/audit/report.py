@@ -79,7 +79,7 @@ def launches(readings: Mapping[str, TargetReading]) -> str:
 
 
 def to_json(versions: Mapping[str, str], readings: Mapping[str, TargetReading], broken: Sequence[str]) -> str:
-    """Holds no time, path or host name: the same source and compilers give the same bytes."""
+    """The JSON has no time, path or host name: the same source and compilers give the same bytes."""
     targets = {target: asdict(reading) for target, reading in readings.items()}
     for target in targets.values():
         for kernel in target["kernels"].values():

@@ -23,7 +23,7 @@ Scenario = Callable[[], object]
 def parameters(
     dtype: torch.dtype, grad_dtype: torch.dtype | None = None, shapes: Sequence[Any] = (3, 40, 500)
 ) -> list[torch.nn.Parameter]:
-    """Several, so that a launch for each tensor would show. No kernel is specialised on a size."""
+    """Several parameters, so that a launch for each would show. No kernel is specialised on a size."""
     params = [torch.nn.Parameter(torch.ones(shape, dtype=dtype)) for shape in shapes]
     for p in params:
         p.grad_dtype = grad_dtype or dtype
@@ -74,7 +74,7 @@ def norm_of_a_large_model() -> None:
 
 
 def sum_segments() -> None:
-    """Through the back end itself, since the public API launches it only for several devices or ranks."""
+    """Calls the back end directly, since the public API launches this only for several devices or ranks."""
     values, sums, faults = torch.zeros((3, 1, Partial.COUNT), dtype=torch.float64)
     segments = torch.zeros((1, Segment.COUNT), dtype=torch.int64)
     Queue([backend_for(values.device).sum_segments(values, segments, sums, faults)]).run()

@@ -28,7 +28,7 @@ class ScriptAudit(NamedTuple):
 
 
 def audit(script: Path, target: str) -> ScriptAudit:
-    """In a new process, since a module may choose its kernels or configurations for the target as it is imported."""
+    """Runs the script in a new process, since a module may choose its kernels for the target when it is imported."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     with tempfile.TemporaryDirectory(prefix="mpt-audit-") as cache, ProcessPoolExecutor(1, context) as pool:
@@ -82,7 +82,7 @@ def _read(binary: Any, target: str) -> ScriptKernel:
 
 
 def _traceback(error: Exception, script: str) -> str:
-    """From the script's first frame on."""
+    """The traceback, from the script's first frame on."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename != script:
         frames = frames.tb_next

@@ -27,7 +27,7 @@ def variant(binary: Any) -> dict[str, str]:
 
 
 def named(kernels: Sequence[ScriptKernel]) -> dict[str, ScriptKernel]:
-    """Each by its function's name, and as much of its variant as it takes to tell it from that function's others."""
+    """Names each kernel by its function, and by as much of its variant as makes the name unique."""
     result, seen = {}, Counter[str]()
     for function in sorted({kernel.function for kernel in kernels}):
         family = [kernel for kernel in kernels if kernel.function == function]
@@ -41,7 +41,7 @@ def named(kernels: Sequence[ScriptKernel]) -> dict[str, ScriptKernel]:
 
 
 def _distinguishing_facts(variants: Sequence[dict[str, str]]) -> list[str]:
-    """Those that differ. Of the pointers that change type together, the first stands for the rest."""
+    """The facts that differ between variants. Of pointers that change type together, only the first is listed."""
     columns: dict[object, str] = {}
     for fact in dict.fromkeys(fact for variant in variants for fact in variant):
         values = tuple(variant.get(fact, "") for variant in variants)

@@ -25,7 +25,7 @@ def bytes_held(problem: Problem) -> int:
 
 def trial(device: torch.device) -> tuple[str, Trial]:
     """The name of an operation that reads and writes one buffer's worth, and the operation."""
-    # Allocated as mpt's own state is, on huge pages if possible, or the floor would flatter mpt.
+    # Allocated as mpt's own state is, on huge pages if possible, or the bandwidth would read too low.
     buffer, _ = buffers.allocate([(torch.Size([BUFFER_BYTES // 4]), (1,))], torch.float32, device)
     buffer.fill_(1.0)
     if device.type == "cuda":

@@ -38,7 +38,7 @@ class Gradients:
         self.values = problem.gradients()
 
     def in_place(self, recipe: Recipe) -> None:
-        """At the addresses that the last step saw, with torch's threads at rest."""
+        """Copies the values into the existing gradients, then lets torch's threads come to rest."""
         grads: list[Any] = [weight.grad for weight in recipe.weights]
         if grads[0] is None:
             self.at_new_addresses(recipe)
@@ -47,12 +47,12 @@ class Gradients:
         settle(self.problem.device)
 
     def at_new_addresses(self, recipe: Recipe) -> None:
-        """All are allocated before any old one is freed, so that no address is used again."""
+        """Allocates all new gradients before any old one is freed, so that no address is used again."""
         for weight, grad in zip(recipe.weights, [value.clone() for value in self.values], strict=True):
             weight.grad = grad
 
     def from_backward(self, recipe: Recipe) -> None:
-        """From autograd, with each matrix as a linear layer and each other weight as a gain."""
+        """Runs a backward pass, with each matrix as a linear layer and each other weight as a gain."""
         for weight in recipe.weights:
             weight.grad = None
         inputs, output_grads = self._activations

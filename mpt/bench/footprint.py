@@ -27,8 +27,8 @@ class Footprint(NamedTuple):
 
 
 def measure(trial: timing.Trial, held: Iterable[Tensor], device: torch.device, calls: int = CALLS) -> Footprint:
-    """Of the call with the fewest launches. The peak is the memory of the tensors `held`, plus the most that torch
-    allocates during the call."""
+    """Profiles several calls, and reports the one with the fewest launches. The peak is the memory of the tensors
+    `held`, plus the most that torch allocates during the call."""
     launches, allocated = min((_profile(trial, device) for _ in range(calls)), key=lambda call: call.launches or 0)
     storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in held if t.device == device}
     return Footprint(launches, sum(storages.values()) + allocated)

@@ -15,7 +15,7 @@ _MAX_DIMENSIONS = 64  # torch's operators refuse more
 
 
 def read_shapes(path: Path) -> list[tuple[int, ...]]:
-    """Those of the floating-point tensors that have elements, in one file or in a model's folder."""
+    """The shapes of the floating-point tensors that have elements, in one file or in a model's folder."""
     shapes = []
     for file in model_folder.weight_files(path) if path.is_dir() else [path]:
         try:

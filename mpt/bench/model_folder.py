@@ -14,7 +14,7 @@ _VARIANT = re.compile(r"\.(?:(?:fp|bf|int)[0-9]+\w*|(?:non?_)?ema)(?=\.)")  # mo
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that the index lists. With no index, all but the copies. Every shard must be there."""
+    """The files that the index lists, or without one all but duplicates. Raises if a shard is missing."""
     files = _visible(folder, "*.safetensors")
     lists = {index: _listed(folder / index) for index in _visible(folder, "*.safetensors*.index*.json")}
     # A download of one variant often brings the indexes of all.
@@ -32,7 +32,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _visible(folder: Path, pattern: str) -> list[str]:
-    """macOS keeps a file's attributes in a hidden one beside it, such as `._model.safetensors`."""
+    """The matching names without hidden files, such as the `._model.safetensors` that macOS leaves."""
     return sorted(path.name for path in folder.glob(pattern) if not path.name.startswith("."))
 
 

@@ -94,7 +94,7 @@ class Optimi(Direct):
         self.optimizer = import_module("optimi").AdamW(weights, **ADAMW)
 
     def first_moment(self, index: int) -> Tensor:
-        """optimi keeps it with the bias already corrected."""
+        """optimi stores the moment with the bias already corrected."""
         steps = int(self.optimizer.param_groups[0]["step"])
         return super().first_moment(index).float() * (1 - ADAMW["betas"][0] ** steps)
 
@@ -164,7 +164,7 @@ PEERS = {peer.name: peer for peer in _MEMBERS}
 
 
 def of(optimizer: str) -> dict[str, type[Recipe]]:
-    """All but `Foreach` are adapters for AdamW."""
+    """The peers for an optimizer. Only `Foreach` works for others than AdamW."""
     if optimizer == DEFAULT:
         return PEERS
     step = OPTIMIZERS[optimizer].foreach_bytes

@@ -17,7 +17,7 @@ def of(problem: Problem) -> tuple[str, ...]:
 
 
 def trial(kernel: str, recipe: Recipe, gradients: cases.Gradients) -> Trial:
-    """The host's part of a real step and the kernels before this one are its preparation."""
+    """Times one kernel. The host's part of a real step and the earlier kernels run first, untimed."""
     step = cases.trial("step", recipe, gradients)
     queues: dict[str, Queue] = {}
 

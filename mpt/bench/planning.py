@@ -36,7 +36,7 @@ def known(optimizer: str = DEFAULT) -> dict[str, type[Recipe]]:
 
 
 def plan(problem: Problem, case_names: Sequence[str], chosen: Sequence[str] | None, room: float) -> BenchPlan:
-    """`chosen` is the argument of `--recipe`, and `room` the bytes to be had."""
+    """`chosen` is the argument of `--recipe`, and `room` the bytes of memory that are available."""
     offered = known(problem.optimizer)
     wanted = [r for name, r in offered.items() if not chosen or ALL in chosen or name in ("mpt", *chosen)]
     # timm has the only peer of some functions.

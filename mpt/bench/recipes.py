@@ -28,7 +28,7 @@ class Recipe(ABC):
     name: ClassVar[str]
     # What the step reads and writes for each parameter, in each dtype that it can run in.
     bytes_moved: ClassVar[dict[str, float]]
-    less_work: ClassVar[dict[str, str]] = {}  # what it saves itself, by dtype
+    less_work: ClassVar[dict[str, str]] = {}  # by dtype, the work of mpt's default step that it leaves out
     exact: ClassVar[bool] = True  # else it agrees with mpt only to bf16's rounding
     temporary_bytes: ClassVar[int] = 0  # at most, for each parameter
     package: ClassVar[str | None] = None
@@ -44,11 +44,11 @@ class Recipe(ABC):
 
     @classmethod
     def resident_bytes(cls, problem: Problem) -> int:
-        """At most, for each parameter, with weight and gradient."""
+        """The most bytes that it keeps for each parameter, including weight and gradient."""
         return 8 + 4 * len(problem.algorithm.moments)
 
     def tensors(self) -> Iterator[Tensor]:
-        """All that it keeps between steps. Some may share their memory."""
+        """All tensors that it keeps between steps. Some may share their memory."""
         for tensor in (*self.weights, *self.state()):
             yield tensor
             if tensor.grad is not None:
@@ -188,7 +188,7 @@ class ManualAdam(Recipe):
 
 
 def master_recipe_bytes(step: int) -> dict[str, float]:
-    """Around an fp32 step of so many bytes: 12 for the clip, 12 for the two copies, and 8 to unscale."""
+    """Bytes moved: `step` for the fp32 step, 12 for the clip, 12 for the two copies, and 8 to unscale."""
     return {"bf16": step + 24, "fp16": step + 32, "fp32": step + 12}
 
 
@@ -211,7 +211,7 @@ def configured(name: str, algorithm: Algorithm, weight_bytes: dict[str, int], **
 
 
 def _members(algorithm: Algorithm) -> dict[str, type[Recipe]]:
-    """Another configuration of mpt is one more entry."""
+    """The recipes that every run of this optimizer offers: mpt's configurations and the stock recipe."""
     members = [
         configured("mpt", algorithm, {"bf16": 4, "fp16": 6, "fp32": 4}),
         variant(

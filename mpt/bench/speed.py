@@ -78,7 +78,7 @@ def _measure_group(plan: BenchPlan, index: int, repeats: int) -> list[Result]:
 
 
 def _contenders(kinds: Iterable[type[Recipe]], gradients: cases.Gradients, left_out: dict[str, str]) -> list[Recipe]:
-    """Those that run and agree with the first. Only mpt and the stock recipe must."""
+    """The recipes that run and agree with the first. A peer that fails is left out; any other failure raises."""
     contenders: list[Recipe] = []
     weights = gradients.problem.weights()  # Copying them is far faster than drawing them again.
     for kind in kinds:

@@ -54,7 +54,7 @@ def _in_fresh_process(name: str, problem: Problem, cache: str) -> dict[str, floa
 
 
 def first_step(name: str, workload: str, dtype: str, device: str, optimizer: str) -> dict[str, float]:
-    """The child's part. Constructing is timed apart, because any torch optimizer imports much then."""
+    """Runs in the child process. Construction is timed apart, because torch imports many modules during it."""
     problem = Problem(workloads.find(workload), dtype, torch.device(device), optimizer)
     weights, gradients = problem.weights(), cases.Gradients(problem)
     began = time.perf_counter()

@@ -12,7 +12,7 @@ from mpt.audit.scenarios import SCENARIOS
 from mpt.cli.outputs import check_writable, writing
 from mpt.reporting.errors import CheckFailed, UsageError
 
-# The stand-in driver's, which cannot be imported without Triton.
+# Repeats the keys of `standin.TARGETS`, which cannot be imported without Triton.
 TARGETS = ("sm_80", "sm_90", "sm_100", "sm_120", "gfx942")
 DEFAULT_TARGETS = ("sm_80", "sm_90", "sm_100", "gfx942")
 

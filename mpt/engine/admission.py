@@ -1,4 +1,4 @@
-"""The one door from tensors to addresses. Kernels bypass torch, so what torch would notice is checked here."""
+"""Checks a tensor before a kernel gets its address. Kernels bypass torch, so torch's checks are repeated here."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ class Operand(NamedTuple):
 
 
 def check_not_tracing() -> None:
-    """A tracer would miss the kernels' work, and give them tables with no memory. Other modes may watch."""
+    """Refuses tracing modes, which would miss the kernels' work and fake their tables. Other modes are allowed."""
     if (
         (torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)))
         or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
@@ -37,7 +37,7 @@ def check_not_tracing() -> None:
 
 
 def check_plain(tensor: Any, name: str) -> None:
-    """Raises unless `tensor` is a strided tensor whose elements are its own, and not those of something it wraps."""
+    """Raises unless `tensor` is a strided tensor with real memory, and not a wrapper around another tensor."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; pass a tensor")
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -75,7 +75,7 @@ def admit(tensor: torch.Tensor, name: str, dtypes: Collection[torch.dtype] = DTY
 
 
 def readmit(operand: Operand, ends: np.ndarray, itemsizes: np.ndarray) -> None:
-    """`admit`, for tensors that are like admitted ones in all but their memory. `ends` are their sizes in bytes."""
+    """A fast `admit` for tensors that differ from admitted ones only in address. `ends` are their sizes in bytes."""
     count, tensors = len(ends), operand.tensors
     held = np.fromiter(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors)), np.int64, count)
     offsets = np.fromiter(map(torch.Tensor.storage_offset, tensors), np.int64, count)
@@ -84,7 +84,7 @@ def readmit(operand: Operand, ends: np.ndarray, itemsizes: np.ndarray) -> None:
 
 
 class DeviceScalar:
-    """A setting that is a tensor, and is read when the kernels run. No two are equal, since its value may change."""
+    """A setting given as a tensor, which the kernels read when they run. It compares by identity, not by value."""
 
     def __init__(self, tensor: torch.Tensor, name: str) -> None:
         check_not_tracing()
@@ -97,7 +97,7 @@ class DeviceScalar:
             )
 
     def on(self, device: torch.device) -> torch.Tensor:
-        """As a kernel there can read it: the tensor itself if possible, else an fp32 copy."""
+        """The value as an fp32 tensor on `device`: the tensor itself if possible, else a copy."""
         tensor = self.tensor
         if (tensor.device, tensor.dtype) == (device, torch.float32) and layouts.is_dense(tensor):
             return tensor

@@ -15,7 +15,7 @@ _PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
 class TensorArgs:
-    """An argument's entries in order, and the way back to the form that it came in."""
+    """Flattens an argument into a list, and rebuilds results in the form that the argument had."""
 
     def __init__(self, given: Tensors, argument: str) -> None:
         self.argument, self.is_single = argument, False
@@ -70,7 +70,7 @@ class TensorArgs:
         return Operand([self.values[index] for index in indices], lambda k: self.name(indices[k]))
 
     def places(self, indices: Sequence[int], partner: "TensorArgs | None" = None) -> list[int | None]:
-        """For each entry, where it stands among the `distinct` ones."""
+        """For each entry, its position among the `distinct` ones, or None if the entry is None."""
         keys = [(id(value), id(partner.values[k]) if partner else 0) for k, value in enumerate(self.values)]
         place = {keys[index]: k for k, index in enumerate(indices)}
         return [place.get(key) for key in keys]
@@ -115,7 +115,7 @@ class TensorArgs:
 
 
 def limit(value: Any, name: str) -> float:
-    """A number from zero to infinity."""
+    """Checks that `value` is a number from zero to infinity, and returns it as a float."""
     if type(value) is float and value >= 0:
         return value
     if isinstance(value, torch.Tensor) and value.numel() == 1:

@@ -29,20 +29,20 @@ _address = torch.Tensor.data_ptr
 class Roles(NamedTuple):
     """What kernels do with the address columns."""
 
-    written: Collection[int] = ()  # of the operands
+    written: Collection[int] = ()  # the operands that kernels write
     aliases: Mapping[int, int] = {}  # columns that repeat another's addresses
-    output: int | None = None  # a column of tensors that each call makes anew
+    output: int | None = None  # the column for which each call allocates new result tensors
 
 
 class Column(NamedTuple):
-    """What was admitted of one operand. All but `present` count only the tensors that are not None."""
+    """The checked state of one operand. Every field but `present` leaves out the tensors that are None."""
 
     guard: Guard
     present: list[bool] | None  # None if all are
     rows: np.ndarray
-    reach: np.ndarray  # bytes
+    reach: np.ndarray  # bytes from each tensor's first element to the end of its last
     itemsizes: np.ndarray
-    staged: list[int]  # those that kernels cannot walk as they lie, and reach through a copy
+    staged: list[int]  # the tensors whose layout does not fit the plan, so that kernels work on a copy
     addresses: list[int]
 
 
@@ -54,15 +54,15 @@ class BoundAddresses(NamedTuple):
 
 
 class PreparedCall(NamedTuple):
-    """Checked and ready, with nothing written yet."""
+    """A call whose operands are checked and whose launches are ready. Nothing has been written yet."""
 
     plan: Plan
     queue: Queue
     outputs: list[torch.Tensor]
-    copies: Sequence[torch.Tensor] = ()  # which the queue's kernels use
+    copies: Sequence[torch.Tensor] = ()  # kept alive for the queue's kernels
 
     def run(self, *then: Launch) -> "PreparedCall":
-        """`then` belongs to the same change: an interrupt cannot come between."""
+        """Runs the launches and `then` as one queue, so that an interrupt cannot separate them."""
         (Queue([*self.queue.launches, *then]) if then else self.queue).run()
         return self
 
@@ -76,7 +76,7 @@ class Binding:
         self.plan, self._roles = plan, roles
         addresses = {column: self._fixed_column(operand) for column, operand in (fixed or {}).items()}
         self._bound = BoundAddresses({}, addresses, (), False)
-        self._outputs: Guard | None = None  # of the last that were admitted
+        self._outputs: Guard | None = None  # matches the result tensors that were last checked
 
     def _fixed_column(self, operand: Operand) -> np.ndarray:
         addresses = np.zeros(len(self.plan.entries), np.int64)
@@ -154,7 +154,7 @@ class Binding:
         return self.plan.rows({**addresses, **{key: addresses[source] for key, source in self._roles.aliases.items()}})
 
     def _check_apart(self, operands: Operands, columns: Mapping[int, Column], whole: Mapping[int, np.ndarray]) -> None:
-        """Memory that is written may be read by its own row, as the very same elements, and by no other."""
+        """Raises if a written tensor overlaps another operand. In one row, the two may be exactly the same memory."""
         if not self._roles.written:
             return
         keys = [*self._roles.written, *(key for key in columns if key not in self._roles.written)]

@@ -17,7 +17,7 @@ def _describe(tensor: Any) -> tuple[Any, ...] | None:
 
 
 def _native_guard(tensors: Sequence[torch.Tensor]) -> Any:
-    """torch.compile's guard does all this in one call, ten times as fast. It is private, so it may go."""
+    """torch.compile's guard, ten times as fast as `_describe`. It is private API, so None if it is missing."""
     try:
         guards = torch._C._dynamo.guards  # type: ignore[attr-defined]
         guard = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
@@ -27,7 +27,7 @@ def _native_guard(tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def any_nested(tensors: Sequence[torch.Tensor]) -> bool:
-    """A nested tensor aborts the process in the native guard. Ask this first of any list that a user has made.
+    """A nested tensor aborts the process in the native guard. Check any list from a user with this first.
 
     A parameter, its gradient or its state cannot turn into one in place.
     """
@@ -35,7 +35,7 @@ def any_nested(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 class Guard:
-    """Keeps no tensor alive."""
+    """Remembers the metadata of some tensors, without keeping them alive."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._native, self._described = _native_guard(tensors), list(map(_describe, tensors))
@@ -45,7 +45,7 @@ class Guard:
             return False
         if self._native and self._native.check(*tensors):
             return True
-        # The native guard also minds what no kernel does: autocast, inference mode and `requires_grad`.
+        # The native guard also fails on changes that kernels ignore: autocast, inference mode and `requires_grad`.
         if not all(map(operator.eq, map(_describe, tensors), self._described)):
             return False
         self._native = self._native and _native_guard(tensors)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""From what a plan's measuring pass has found to each tensor's norm. Results are on the plan's first device."""
+"""Computes each tensor's norm from the sums of a plan's measuring pass. Results are on the plan's first device."""
 
 import numpy as np
 import torch
@@ -50,7 +50,7 @@ def joint_norm(norms: torch.Tensor, order: float) -> torch.Tensor:
 
 
 def by_position(plan: Plan) -> tuple[torch.Tensor, torch.Tensor]:
-    """After a step that measured: positions, and the whole gradient's unscaled norm at each. It is no collective."""
+    """Each parameter's position and unscaled gradient norm, from the last measuring pass. Needs no collective."""
     if plan.totals:
         positions, squares = list(plan.totals.slots), plan.totals.sums[:-1, Partial.RAW]
     else:

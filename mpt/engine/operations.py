@@ -28,7 +28,7 @@ _UPDATE, _DECIDE_AND_UPDATE = Stages(measure=False, decide=False), Stages(measur
 
 _GLOBAL_NORM = OpSpec(rules.COPY, Stages(update=False))
 _COPY, _ADD, _ZERO = OpSpec(rules.COPY, _UPDATE), OpSpec(rules.ADD, _UPDATE), OpSpec(rules.ZERO, _UPDATE, in_place=True)
-# Pairs are indexed by whether they work in place.
+# Each pair holds the copying operation, then the in-place one, and is indexed by `in_place`.
 _CLAMP = (
     OpSpec(rules.COPY, _UPDATE, clamps=True, copies=True),
     OpSpec(rules.SHRINK, _UPDATE, clamps=True, in_place=True),
@@ -56,7 +56,7 @@ def _prepare(op: OpSpec, operands: Operands, settings: Settings = _NO_SETTINGS) 
 
 
 def _prepare_on_shards(op: OpSpec, operands: Operands, settings: Settings) -> PreparedCall:
-    """All operands go where the one that is written lies, or else the gradient, with pending sums carried out."""
+    """Redistributes every operand like the written one, or else like the gradient, after reducing any Partial."""
     leader = operands.get(WEIGHT, operands[GRAD])
     for operand in operands.values():
         for index, (tensor, partner) in enumerate(zip(operand.tensors, leader.tensors, strict=True)):
@@ -125,7 +125,7 @@ def divide(grads: Operand, divisor: Scalar, in_place: bool) -> PreparedCall:
 
 
 def overflowed(division: PreparedCall) -> torch.Tensor:
-    """After it has run, a 0-dim bool: whether any result is not finite."""
+    """A 0-dim bool: whether any result of a `divide` that has run is not finite."""
     return division.plan.on_any_rank(division.plan.status.wrote_nonfinite())
 
 

@@ -24,7 +24,7 @@ def _as_array(tensor: torch.Tensor) -> np.ndarray:
 
 
 def repeats_elements(tensor: torch.Tensor) -> bool:
-    """As an expanded tensor does."""
+    """Whether two of its elements share memory, as in an expanded tensor."""
     if not tensor.numel() or not tensor.data_ptr() or layouts.is_dense(tensor):
         return False
     array = _as_array(tensor)
@@ -60,7 +60,7 @@ def _overlapping_clusters(ranges: list[tuple[int, int, int]]) -> Iterator[list[i
 
 
 def _by_columns(tensors: Sequence[torch.Tensor], cluster: list[int]) -> Iterator[list[int]]:
-    """Column blocks of one matrix all meet as ranges, but can be told apart within one of its rows."""
+    """Splits a cluster of column blocks of one matrix: their address ranges overlap, but not within one row."""
     arrays = [_as_array(tensors[index]) for index in cluster]
     if len(pitches := {array.strides[:1] for array in arrays}) == 1 and (pitch := sum(*pitches)):
         starts = [(tensors[index].data_ptr() - tensors[cluster[0]].data_ptr()) % pitch for index in cluster]

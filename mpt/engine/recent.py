@@ -25,7 +25,7 @@ _KEPT = 32  # plans, for each thread. One holds tables of about 20 bytes for eac
 
 @dataclass(frozen=True, eq=False)
 class OpSpec:
-    """What a call does with its operands: GRAD, and perhaps WEIGHT or REFERENCE. It goes by identity."""
+    """What a call does with its operands: GRAD, and perhaps WEIGHT or REFERENCE. Compared by identity."""
 
     rule: Rule
     stages: Stages
@@ -60,7 +60,7 @@ _recent = _Recent()
 
 def bind(op: OpSpec, operands: Operands, wholes: Sequence[torch.Tensor] | None = None) -> Binding:
     """A binding that points at the operands. If they are shards, `wholes` are the gradients' DTensors."""
-    # Meshes of process groups that were made anew are equal to the old ones, so they go by identity.
+    # Meshes of process groups that were made anew are equal to the old ones, so compare them by id.
     sharding = [shard and (id(shard.mesh), shard.cuts) for shard in map(shards.shard_spec, wholes)] if wholes else None
     key, recent = (os.environ.get("MPT_BACKEND"), sharding, *operands), _recent.plans
     for operand in operands.values():
@@ -72,7 +72,7 @@ def bind(op: OpSpec, operands: Operands, wholes: Sequence[torch.Tensor] | None =
                 _recent.plans = [cached, *(other for other in recent if other is not cached)]
             return cached.binding
     binding = _new_binding(op, operands, wholes or operands[Row.GRAD].tensors)
-    if not binding.plan.is_capturing():  # a graph keeps its tables to itself
+    if not binding.plan.is_capturing():  # a CUDA graph's tables must not be reused by other calls
         _recent.plans = [CachedPlan(op, key, binding.plan.launch_context(), binding), *recent[: _KEPT - 1]]
     return binding
 

@@ -1,4 +1,4 @@
-"""What the steps so far have come to: the last norm, the skips, and which tensors caused them."""
+"""The record of the steps so far: the last norm, the skips, and which tensors caused them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -52,7 +52,7 @@ class StepStatus:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "StepStatus":
-        """With tensors of its own, which a shallow copy or another process does not share."""
+        """Clones the tensors, so that a shallow copy or another process does not share them."""
         status = cls(*({tensor.device: tensor.clone() for tensor in data[key]} for key in ("counts", "norms")))
         status.has_norm, status.alarms_seen = data["has_norm"], data["alarms_seen"]
         return status
@@ -61,7 +61,7 @@ class StepStatus:
         return _merge(list(self.counts.values()))
 
     def record(self, norm: torch.Tensor, skip: torch.Tensor, positions: torch.Tensor, faulty: torch.Tensor) -> None:
-        """Counts a step that no launch of `decide` has seen whole. `faulty` has a bool for each of the `positions`."""
+        """Records a step that was not decided by a single launch. `faulty` has a bool for each of the `positions`."""
         for device, counts in self.counts.items():
             counts[: Status.BLAME] = torch.stack(eager.tally(skip.to(device), skip.to(device), counts))
             blame, at = counts[Status.BLAME :], positions.to(device)
@@ -82,7 +82,7 @@ class StepStatus:
 
     @functools.cached_property
     def live_nonfinite(self) -> torch.Tensor:
-        """The same for whether that was an overflow."""
+        """Like `live_skipped`, for whether the last step overflowed."""
         return self._flag(Status.NONFINITE)
 
     def _flag(self, which: int) -> torch.Tensor:
@@ -102,7 +102,7 @@ class StepStatus:
         return _at_fault(self._merged()) if self.counts else []
 
     def new_alarm(self) -> list[int] | None:
-        """Once for each long run of skips: the tensors at fault. It never waits, so on a GPU it comes late."""
+        """The tensors at fault, once for each long run of skips. It never syncs, so on a GPU it reports late."""
         counts = self._poll()
         if counts is None or (alarms := counts[0].numpy().item(Status.ALARMS)) <= self.alarms_seen:
             return None

@@ -40,7 +40,7 @@ class Mirror:
         self._captured: list[object] = []
 
     def send(self, host: np.ndarray, capturing: bool) -> None:
-        # A graph carries its own copy and repeats it on every replay, so from then on the device's is unknown.
+        # A CUDA graph repeats its copy on every replay, so after a capture the content on the device is unknown.
         if capturing:
             self._captured.append(send(host, self.tensor))
         elif self._captured:

@@ -1,4 +1,4 @@
-"""The units of unit-wise clipping: where their factors go, and finishing those that no one program sees whole."""
+"""Unit-wise clipping: lays out the units' factors, and finishes the units that span several chunks or shards."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ def cut_into_units(tensor: torch.Tensor, unitwise: bool = True) -> UnitShape:
 
 
 def segment_reduce(values: torch.Tensor, how: str, offsets: torch.Tensor) -> torch.Tensor:
-    """Of values that are not negative. In one dimension, this has a fixed order and does not wait for a GPU."""
+    """Reduces segments of non-negative values. In one dimension, torch does so in a fixed order and with no sync."""
     if not len(values):
         return values.new_zeros(len(offsets) - 1)
     return torch.segment_reduce(values.contiguous(), how, offsets=offsets, unsafe=True, initial=0)
@@ -79,7 +79,7 @@ class Units:
             self._spanning = ranks.memberships([shapes[row].groups for row in owners.tolist()], device, order)
 
     def finish(self, tables: Tables, scale: float | torch.Tensor) -> None:
-        """Adds up the long units' pieces, and writes their factors and what is left of their norms."""
+        """Adds up the long units' pieces, and writes their factors and their sums of squares after clipping."""
         segments, groups, places, row_segments, first_chunks = self._tables
         local = whole = segment_reduce(tables.pieces.T.flatten(), "sum", segments).view(Piece.COUNT, -1)[1:]
         for group, units in self._spanning:

@@ -19,7 +19,7 @@ from mpt.gate.runs import Run, pooled
 from mpt.reporting.errors import UsageError
 
 PLACEHOLDER = "{json}"
-# A process has a pace of its own, from where its memory happens to lie. With three, the median survives one outlier.
+# Speed varies between processes with their memory layout. With three runs, the median survives one outlier.
 DEFAULT_RUNS = 3
 _HOOKS = Path(__file__).with_name("hooks")
 _OUTPUT = "results.json"
@@ -80,7 +80,7 @@ def _in_export(words: Sequence[str], directory: Path, tree: Path, export: Path) 
 
 
 def _command(title: str, words: Sequence[str], directory: Path, code: Path, tree: Path, scratch: Path) -> turns.Command:
-    """One side, whose code is in `code`."""
+    """The command for one side, whose source tree is `code`."""
     scratch.mkdir()
     folders = [path for path in revisions.ignored(tree) if path.endswith("/")]
     trees = {"working_tree": str(tree), "tree": str(code), "ignored_folders": folders}

@@ -20,7 +20,7 @@ def compare(base_path: Path, new_path: Path, threshold: float | None = None) -> 
 
 
 def of_contents(base: Run | Audit, new: Run | Audit, threshold: float | None = None) -> Comparison:
-    """Both are of one kind."""
+    """Compares two benchmark runs, or two audits."""
     if isinstance(base, Audit) and isinstance(new, Audit):
         return audits.compare(base, new, threshold or 0.0)
     assert isinstance(base, Run)

@@ -23,7 +23,7 @@ _MOST_FOR_PAIRS = 1000
 class Evidence:
     ratio: float  # new over base
     p_slower: float  # one-sided, against "slower by no more than the threshold"
-    least_p: float  # what so many samples could give at best
+    least_p: float  # the smallest p-value that this number of samples can give
 
 
 def by_ranks(base: Sequence[float], new: Sequence[float], threshold: float) -> Evidence:

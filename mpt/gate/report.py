@@ -18,13 +18,13 @@ def summary(comparison: Comparison) -> str:
 
 
 def _listed(comparison: Comparison) -> list[Finding]:
-    """The worst first. What has not changed at all is only counted."""
+    """The findings to list, the worst first. Unchanged cases appear only in the summary's count."""
     changed = (each for each in comparison.findings if each.outcome is not Outcome.FINE or each.base != each.new)
     return sorted(changed, key=lambda each: _ORDER.index(each.outcome))
 
 
 def _rows(comparison: Comparison) -> list[list[str]]:
-    """With a header, unless there are none."""
+    """The table with its header, or no rows at all if there is nothing to list."""
     findings = _listed(comparison)
     rows = [["case", "base", "new", "change", "verdict", "reference"]]
     for each in findings:

@@ -27,7 +27,7 @@ def working_tree(directory: Path) -> Path:
 
 
 def ignored(tree: Path) -> list[str]:
-    """Relative paths. A folder that is ignored as a whole stands for its files, and ends in a slash."""
+    """The relative paths that git ignores. A folder that is ignored as a whole is one path, ending in a slash."""
     words = "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
     return _git(tree, *words, failure="cannot list the ignored files").split("\0")[:-1]
 
@@ -60,6 +60,6 @@ def copy_generated_modules(tree: Path, target: Path) -> None:
 
 
 def unbuilt_extensions(tree: Path, target: Path) -> list[str]:
-    """Those that were built in place in the working tree, and are missing from the same folder of the export."""
+    """The extension modules that were built in the working tree, and are missing from the export."""
     built = (path for path in ignored(tree) if path.endswith(".so"))
     return [path for path in built if (target / path).parent.is_dir() and not (target / path).exists()]

@@ -73,7 +73,7 @@ def _weigh(name: str, reference: str | None, base: Run, new: Run, threshold: flo
 
 
 def _ratios(run: Run, name: str, reference: str) -> list[float]:
-    """Round by round, so that a slow spell of the machine cancels. Empty if the samples do not pair up."""
+    """A case's time over its reference's in each round, which cancels slow spells. Empty if they do not pair up."""
     times, reference_times = run.cases[name].sample.values, run.cases[reference].sample.values
     if not run.in_rounds or len(times) != len(reference_times):
         return []

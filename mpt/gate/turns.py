@@ -37,7 +37,7 @@ class _Process:
 
     def __init__(self, command: Command, stack: ExitStack) -> None:
         self.command = command
-        self.benchmark: bytes | None = None  # the one that it waits in; None once it has ended
+        self.benchmark: bytes | None = None  # the benchmark in which it is waiting; None once it has ended
         self.finished: set[bytes | None] = set()
         self._waiting, self._go = (self._pipe(command.scratch / name, stack) for name in ("waiting", "go"))
         with (command.scratch / "log").open("wb") as log:
@@ -63,7 +63,7 @@ class _Process:
         return stack.enter_context(path.open("r+b", buffering=0))
 
     def _kill(self) -> None:
-        """First as Ctrl-C would, so that the command can remove its own temporary files."""
+        """Sends SIGINT before SIGKILL, so that the command can remove its own temporary files."""
         try:
             self._signal(signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
@@ -84,7 +84,7 @@ class _Process:
             self.finished.add(before)
 
     def _wait(self) -> None:
-        """Until the command gives way or ends."""
+        """Waits until the command gives up its turn or ends."""
         while self._child.poll() is None:
             if select.select([self._waiting], [], [], _POLL_SECONDS)[0]:
                 self.benchmark = self._waiting.readline()

@@ -18,7 +18,7 @@ FlatTensors = Sequence[torch.Tensor]
 
 
 def _pieces(codes: torch.Tensor) -> Iterator[tuple[slice, slice]]:
-    """Elements, and their blocks."""
+    """For each piece, the slice of its elements and the slice of its blocks' headers."""
     size = eager.piece_size(codes)
     return ((slice(at, at + size), slice(at // BLOCK, (at + size) // BLOCK)) for at in range(0, len(codes), size))
 
@@ -42,7 +42,7 @@ def decode_moments(codes: FlatTensors, headers: FlatTensors, codings: Sequence[i
 def encode_moments(
     floats: Sequence[torch.Tensor | None], codings: Sequence[int], codes: FlatTensors, headers: FlatTensors
 ) -> None:
-    """To nearest; None is all zeros. A block that `decode_moments` gave comes back with the same values."""
+    """Rounds to nearest; None is all zeros. A block that `decode_moments` gave comes back with the same values."""
     for elements, blocks in _pieces(codes[0]):
         zeros = torch.zeros_like(codes[0][elements])
         values = [

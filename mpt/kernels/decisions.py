@@ -54,7 +54,7 @@ def is_at_fault(partial: Lanes, total: Lanes, chunks: Lanes, unscale: Lanes) -> 
 
 
 def counted_and_fault(total: Lanes, counts: Lanes) -> Several:
-    """A tensor's sum if it counts on this rank, and the same sum if it is not finite. Otherwise each is zero."""
+    """Two values: `total` if this rank counts it, else zero; and `total` if it is not finite, else zero."""
     return where(counts, total, 0.0), where(magnitude(total) < INF, 0.0, total)
 
 

@@ -23,7 +23,7 @@ def mix(x: Lanes, key: Lanes) -> Lanes:
 
 
 def chunk_keys(index: Lanes, step: Lanes, chunk: Lanes) -> Several:
-    """64 bits for one chunk of one parameter at one step, so that no two chunks' noise is the same run shifted."""
+    """A 64-bit key for one chunk, parameter and step, so that no chunk's noise is a shifted copy of another's."""
     return mix(mix(index + THIRD, step), chunk), mix(mix(step + FOURTH, chunk), index)
 
 

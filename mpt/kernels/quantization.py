@@ -64,7 +64,7 @@ def log_base(header: Lanes) -> Lanes:
 
 
 def encode_log(value: Lanes, header: Lanes, noise: Lanes, signed: Const) -> Lanes:
-    """What lies below code 1 is raised to it if it is a square, which is never stored as zero unless it is zero."""
+    """A square that is too small for code 1 is rounded up to it, so that only a true zero is stored as zero."""
     bits = size_bits(value)
     code = (((bits - log_base(header)) >> (header & 7)) + noise) >> FINEST
     if signed:
@@ -74,7 +74,7 @@ def encode_log(value: Lanes, header: Lanes, noise: Lanes, signed: Const) -> Lane
 
 
 def log_bits(steps: Lanes, header: Lanes) -> Lanes:
-    """What a code other than 0 stands for."""
+    """The value of a code other than 0."""
     return log_base(header) + (steps << ((header & 7) + FINEST))
 
 

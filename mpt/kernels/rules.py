@@ -1,5 +1,5 @@
 """The rules behind the gradient functions and `MasterOptimizer`. They move so few bytes that on a CPU every
-multiplication shows, so each says what of a step it can do without."""
+multiplication shows, so each rule turns off the parts of a step that it does not need."""
 
 from typing import Any
 

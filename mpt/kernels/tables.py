@@ -24,7 +24,7 @@ class Row(IntEnum):
     GROUP = 2  # where its group's settings begin in `Tables.settings`
     RULE = 3  # which launch of `decide` prepares its coefficients
     POSITION = 4  # its entry of the status, counted from `Status.BLAME`
-    NOISE = 5  # the number by which stochastic rounding knows the tensor
+    NOISE = 5  # the tensor's key in the noise of stochastic rounding
     # A unit is a run of UNIT elements that is clipped as one. Its factor is entry FIRST_UNIT + u of `Tables.factors`.
     # If FIRST_PIECE is not ABSENT, units are too long for one program. Then the sums over the part of unit u that
     # lies in the tensor's chunk c go to row FIRST_PIECE + c + u of `Tables.pieces`, and the engine adds them up.

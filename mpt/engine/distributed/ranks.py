@@ -35,7 +35,7 @@ def all_gathered(values: torch.Tensor, group: Any) -> torch.Tensor:
 def memberships(
     groups_of: Sequence[Iterable[Any]], device: torch.device, order: Iterable[Any] = ()
 ) -> list[tuple[Any, torch.Tensor]]:
-    """Each distinct group, with the indices of those that list it.
+    """Each distinct process group, with the indices of the entries of `groups_of` that list it.
 
     Sums over several groups are right only if all ranks take them in one order. That is the order in which they
     are first listed; where the lists differ between ranks, give one that does not.
@@ -55,7 +55,7 @@ class Replication(NamedTuple):
 
 
 class Ranks(NamedTuple):
-    """Who takes part in a plan's totals. It lists all the tensors that there could be, by position, with a
+    """The ranks in a plan's reductions. It lists all the tensors that there could be, by position, with a
     gradient or not, so that every rank makes the same calls."""
 
     tensors: Mapping[int, Replication] = {}
@@ -129,7 +129,7 @@ class Totals:
             all_reduce_(self.result, self._shard_group)
 
     def reduce_shards(self) -> None:
-        """Leaves in `sums` those of each whole tensor."""
+        """All-reduces `sums` in place, so that each slot holds the sums of a whole tensor."""
         for group, slots, neighbours in self._steps:
             if neighbours is None:
                 self.sums.index_copy_(0, slots, all_reduce_(self.sums[slots], group))
@@ -137,7 +137,7 @@ class Totals:
                 all_reduce_(neighbours, group)
 
     def on_any_rank(self, flag: torch.Tensor) -> torch.Tensor:
-        """One number goes through each group, so here the ranks may list different numbers of tensors."""
+        """Whether `flag` is set on any rank. It reduces one number, so the ranks may list different tensors."""
         count = flag.to(self.sums.device, torch.float64).reshape(1)
         for group in filter(None, [*(group for group, _, _ in self._steps), self._shard_group]):
             all_reduce_(count, group)

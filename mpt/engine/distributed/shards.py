@@ -10,7 +10,7 @@ _PLAIN = {torch.Tensor, torch.nn.Parameter, type(None)}
 
 
 def _module() -> Any:
-    """Where nobody has imported it there are no DTensors, and importing it takes a second."""
+    """The DTensor module, or None if it is not imported: then no DTensor exists, and importing takes a second."""
     return sys.modules.get("torch.distributed.tensor")
 
 
@@ -23,7 +23,7 @@ def any_distributed(values: Iterable[Any]) -> bool:
 
 
 def any_wrapped(values: Iterable[Any]) -> bool:
-    """Whether `local` has anything to take out of these."""
+    """Whether any value is a DTensor or a collective's pending result, which `local` would unwrap."""
     return not _PLAIN.issuperset(map(type, values)) and any(local(value) is not value for value in values)
 
 
@@ -37,7 +37,7 @@ def local(value: Any) -> Any:
 
 
 def wait_for_uploads(params: Iterable[Any]) -> None:
-    """Call it before writing them. Under FSDP2's CPU offload, a forward pass only queues the copies of the pinned
+    """Call before writing `params`. Under FSDP2's CPU offload, a forward pass only queues the copies of the pinned
     shards to the GPU, in a stream of its own; a write on the host would overtake those."""
     if any(is_distributed(p) and p.device_mesh.device_type == "cuda" and local(p).is_cpu for p in params):
         torch.cuda.synchronize()
@@ -114,7 +114,7 @@ def check_partner(tensor: Any, name: str, partner: Any, partner_name: str) -> No
 
 
 def reduced(tensor: Any) -> Any:
-    """With sums that are still pending, as in a sequence-parallel norm's gradient, carried out. A collective."""
+    """All-reduces any Partial placement, as in a sequence-parallel norm's gradient. This is a collective."""
     if not is_distributed(tensor) or not _is_partial(tensor):
         return tensor
     placements = [_module().Replicate() if p.is_partial() else p for p in tensor.placements]
@@ -154,7 +154,7 @@ def map_wholes(function: Callable[[torch.Tensor], torch.Tensor], stack: torch.Te
 
 
 def _stacked_placement(placement: Any) -> Any:
-    """The same cut, in a stack of such tensors. FSDP2 over tensor parallelism makes a kind with a `split_factor`."""
+    """The placement with one more dimension in front. FSDP2 over tensor parallelism adds a `split_factor`."""
     if not hasattr(placement, "dim"):
         return placement
     options = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}

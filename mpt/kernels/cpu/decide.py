@@ -35,7 +35,7 @@ prepare_rule = read_step_settings = read_hypers = COEF_COLUMNS = SHARES_COEFS = 
 
 
 class DecideArg(IntEnum):
-    """Its arguments after those of `Arg`."""
+    """The further arguments of `decide`, which follow those of `Arg`."""
 
     RULE = Arg.COUNT
     ROW_COUNT = Arg.COUNT + 1
@@ -95,7 +95,7 @@ def _decide(arguments: Pointer) -> None:
         _reach_verdict(arguments)
     rows, all_coefs, width = arguments[Arg.ROWS], arguments[Arg.COEFS], arguments[Arg.WIDTH]
     verdict, rule = doubles(arguments[Arg.VERDICT]), arguments[DecideArg.RULE]
-    # Neighbours mostly have the same group and step, and so the same coefficients.
+    # Consecutive rows mostly have the same group and step, and so the same coefficients.
     last_group, last_step, was_seeded, last_coefs = ABSENT, 0, 0, floats(all_coefs)
     for index in range(arguments[DecideArg.ROW_COUNT]):
         row, coefs = int64s(rows + 8 * width * index), floats(all_coefs + 4 * width * index)

@@ -129,7 +129,7 @@ _SCALAR_PRIMITIVES = {
 
 @functools.cache
 def _fingerprint() -> str:
-    """Numba's cache watches a kernel's own file only, so it would keep a kernel whose helpers have changed."""
+    """A hash of the CPU and all kernel sources. Numba's cache would not notice a change in a kernel's helpers."""
     digest = hashlib.sha256(repr(cpu_target.target_context.codegen().magic_tuple()).encode())
     for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
         digest.update(path.read_bytes())
@@ -140,7 +140,7 @@ def _fingerprint() -> str:
 _helpers: dict[Hashable, Any] = {}
 
 
-def _meaning(function: FunctionType) -> Hashable:
+def _helper_key(function: FunctionType) -> Hashable:
     """Equal for two copies of a function only if they compile to the same code."""
     code, scope = function.__code__, function.__globals__
     if function.__closure__ or any(isinstance(inner, CodeType) for inner in code.co_consts):
@@ -157,11 +157,11 @@ def compile_kernel(function: Callable[[Pointer], None], variant: str, **constant
         )
 
     def helper(called: Any) -> Any:
-        # Numba tells namesakes apart by a counter that starts anew in each process. Without a name of its own, a
+        # Numba numbers same-named functions by a counter that restarts in each process. Without a unique name, a
         # cached kernel's helper is linked to that of another variant, which another process has compiled.
         called.__qualname__ += f"_in_{function.__name__}_{variant}_{_fingerprint()}"
         lazy = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(called)
-        return _helpers.setdefault(_meaning(called), lazy)
+        return _helpers.setdefault(_helper_key(called), lazy)
 
     bound = Specializer({**_SCALAR_PRIMITIVES, **constants}, helper)(function)
     # The name is the cache's file name. With one entry to a file, processes that compile different

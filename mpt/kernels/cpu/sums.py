@@ -1,4 +1,4 @@
-"""From one sum for each chunk to one for each tensor, on the CPU."""
+"""Adds up the chunks' sums of each tensor, on the CPU."""
 
 import functools
 

@@ -82,7 +82,7 @@ def launch_context(device: torch.device) -> object:
 
 
 def table_arguments(tables: Tables, first: int = 0, end: int = 0, claim: int = 0) -> list[torch.Tensor | int]:
-    """In the order of `Arg`."""
+    """The arguments that every table kernel takes, in the order of `Arg`."""
     tensors = (getattr(tables, Arg(slot).name.lower()) for slot in range(Arg.ROWS, Arg.COUNT))
     return [first, end, claim, tables.rows.shape[1], tables.reduced.shape[1], *tensors]
 

@@ -35,7 +35,7 @@ def _comparison(symbol: str) -> Callable[..., Any]:
 
 
 class Vector:
-    """Lanes of one type. Beside a wider partner, each lane is repeated, and so is a Python number."""
+    """A SIMD value of one element type. A narrower operand or a Python number is broadcast to the wider one."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         if not isinstance(value.type, ir.VectorType):
@@ -144,7 +144,7 @@ class Half(NamedTuple):
     they are split and joined by shifts, where widening and narrowing in order would take shuffles."""
 
     is_odd: bool
-    even_stores: list[Vector]  # wait here for the odd half, which makes the same stores in the same order
+    even_stores: list[Vector]  # the even half's values, held until the odd half stores both
 
 
 def tiles(start: Vector, stop: Vector, lanes: int, ahead: int, bypasses: bool = False) -> Iterator[VectorTile]:

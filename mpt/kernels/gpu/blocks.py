@@ -139,7 +139,7 @@ def store(address: Lanes, dtype: Const, tile: Several, value: Lanes) -> None:
 
 
 def pair_numbers(tile: Several) -> Lanes:
-    """For each element. Two neighbours are in one thread, and the compiler sees that they hash the same number."""
+    """Each element's pair index. Both of a pair are in one thread, so the compiler hashes their index only once."""
     return ((tile[Tile.START] & (CHUNK - 1)).to(tl.int32) >> 1) + (tl.arange(0, tile[Tile.LANES]) >> 1)
 
 

@@ -77,7 +77,7 @@ def _interpret(run: Callable[[], object]) -> None:
 
 
 class Kernel:
-    """Profilers show it as `mpt_<name>`. Its arguments are tensors, then int32s, then compile-time constants."""
+    """A Triton kernel, `mpt_<name>` in profilers. It takes tensors, then int32s, then compile-time constants."""
 
     def __init__(
         self, function: Callable[..., None], name: str, registers: int | None = None, **constants: Any
@@ -93,7 +93,7 @@ class Kernel:
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def options(self) -> dict[str, Any]:
-        """For compiling on the current device.
+        """The compiler options for the current device.
 
         Left to itself, ptxas saves registers by holding loads back until earlier ones have been used. Given a
         number, it spends them on issuing the loads first. AMD's compiler refuses the option, and before sm_75

@@ -38,14 +38,14 @@ def _gpu(device: torch.device) -> Hardware:
 
 
 def hardware(device: torch.device) -> Hardware | None:
-    """None where nothing can be timed. A stand-in driver may say what it stands in for."""
+    """The GPU to tune for, or None where nothing can be timed. A stand-in driver may describe one."""
     if INTERPRETED:
         return None
     return _gpu(device) if device.type == "cuda" else getattr(triton.runtime.driver.active, "hardware", None)
 
 
 class Pass(NamedTuple):
-    """The kernel takes `*tensors(tables), first, end, programs, BLOCK, STREAMS`."""
+    """A kernel that streams over memory. It takes `*tensors(tables), first, end, programs, BLOCK, STREAMS`."""
 
     kernel: Kernel
     tensors: Callable[[Tables], tuple[torch.Tensor | int, ...]]
@@ -54,10 +54,10 @@ class Pass(NamedTuple):
     bytes_moved: int  # for each element
     width: int  # the columns that it needs in `Tables.rows` and `Tables.coefs`
     traits: Traits
-    sums: int = 0  # and in `Tables.reduced`
+    sums: int = 0  # the columns that it needs in `Tables.reduced`
     headers: tuple[int, ...] = ()  # the address columns of its 8-bit moments' headers
     read: tuple[int, ...] = ()  # of an update, the columns of the streams that it loads
-    written: tuple[int, ...] = ()  # and of those that it stores
+    written: tuple[int, ...] = ()  # of an update, the columns of the streams that it stores
 
 
 class Walk(NamedTuple):

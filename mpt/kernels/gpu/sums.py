@@ -1,4 +1,4 @@
-"""From one sum for each chunk to one for each tensor, in Triton."""
+"""Adds up the chunks' sums of each tensor, in Triton."""
 
 import functools
 

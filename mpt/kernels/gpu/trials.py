@@ -35,7 +35,7 @@ ROUNDS = 16
 
 class Failure(NamedTuple):
     reason: str
-    lasting: bool  # the GPU is too small for the setting. Any other fault, such as a killed compiler, may pass.
+    lasting: bool  # the GPU is too small for the setting. Any other fault, such as a killed compiler, may not recur.
 
 
 class Timings(NamedTuple):

@@ -42,7 +42,7 @@ def size_class(walk: Walk, gpu: Hardware | None) -> str:
 
 
 class Score(NamedTuple):
-    """A candidate against the default, in the same rounds. Unlike speeds, scores compare between processes."""
+    """A candidate's speed relative to the default's in the same rounds, which is comparable across processes."""
 
     gain: float  # the median ratio of their speeds
     wins: int  # rounds in which the candidate was faster
@@ -82,7 +82,7 @@ def _path(job: Pass, size: str, gpu: Hardware) -> Path:
     return folder / f"{size}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
 
 
-def _recall(job: Pass, path: Path) -> Scores:
+def _load_scores(job: Pass, path: Path) -> Scores:
     """A file is a list of `[setting, gain, wins]`. One that is anything else counts as empty."""
     ours = {each: each for each in job.candidates}  # so that nothing in the file reaches a kernel
     try:
@@ -93,8 +93,8 @@ def _recall(job: Pass, path: Path) -> Scores:
 
 
 def _save(job: Pass, scores: Scores, path: Path) -> Path | None:
-    """Adds to what other processes have saved meanwhile. By renaming, so that they find the whole file or none."""
-    entries = [(setting, *score) for setting, score in (_recall(job, path) | scores).items()]
+    """Merges with what other processes have saved meanwhile, and replaces the file atomically."""
+    entries = [(setting, *score) for setting, score in (_load_scores(job, path) | scores).items()]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -116,7 +116,7 @@ def _search(job: Pass, size: str, gpu: Hardware, device: torch.device, deadline:
     scores = known | dict.fromkeys(dropped, _CANNOT_RUN) | {each: _score(speeds[each], reference) for each in speeds}
     medians = {each: statistics.median(speeds[each]) for each in speeds}
     lasting = {each: score for each, score in scores.items() if each not in dropped or dropped[each].lasting}
-    # If the default had a passing fault, these scores are against another setting and compare with no later ones.
+    # If the default had a temporary fault, these scores are against another setting and compare with no later ones.
     saved = _save(job, lasting, _path(job, size, gpu)) if _default(job, lasting) not in dropped else None
     return Search(job.kernel.name, size, medians, _best(job, scores), saved, dropped)
 
@@ -143,7 +143,7 @@ def _choose(job: Pass, size: str, gpu: Hardware | None, device: torch.device, de
         _searches.extend(_search(job, each, gpu, device, math.inf, {}) for each in SCRATCH_IN_CACHES)
     if gpu is None or size == "small" or os.environ.get("MPT_AUTOTUNE") == "0":
         return job.candidates[0]
-    known = _recall(job, _path(job, size, gpu))
+    known = _load_scores(job, _path(job, size, gpu))
     if len(known) == len(job.candidates):
         return _best(job, known)
     return _search(job, size, gpu, device, deadline, known).best
@@ -154,7 +154,7 @@ def _key(walk: Walk) -> tuple[Kernel, str, torch.device]:
 
 
 def choose_settings(walks: Iterable[Walk], capturing: bool) -> None:
-    """For each walk that has none yet. The time for searching goes to the largest first."""
+    """Chooses a launch setting for each walk that has none yet. The largest walks get the search time first."""
     deadline = time.monotonic() + _BUDGET_SECONDS
     for walk in sorted(walks, key=lambda walk: -walk.bytes_moved):
         kernel, size, device = key = _key(walk)
@@ -170,5 +170,5 @@ def choose_settings(walks: Iterable[Walk], capturing: bool) -> None:
 
 
 def bind(walk: Walk) -> BoundKernel:
-    """With the setting that was chosen, or else the default."""
+    """Binds the walk's kernel with its tuned setting, or else with the default."""
     return walk.bind(_chosen.get(_key(walk), walk.job.candidates[0]))

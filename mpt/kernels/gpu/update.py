@@ -21,7 +21,7 @@ GRAD_DTYPE = WEIGHT_DTYPE = HAS_UNITS = FLAGS_NONFINITE = PER_VARIANT
 MASTER_DTYPE = HAS_MASTER = STATE_DTYPES = STATE_STREAMS = ROW_COLUMNS = COEF_COLUMNS = PER_VARIANT
 
 REGISTERS = 80  # leaves room for 24 warps on a multiprocessor
-MOST_REGISTERS = 255  # that a thread can have
+MOST_REGISTERS = 255  # the hardware's limit for one thread
 
 # Eight elements for each thread take fewer instructions than four, and give AMD's wider warps 128-bit accesses.
 CANDIDATES = (
@@ -101,7 +101,7 @@ def _update(
 
 
 def _registers(spec: UpdateSpec) -> int:
-    """Rounded slots and large rules get more. Fewer warps then fit, but nothing spills."""
+    """The register limit. It is higher for 16- or 8-bit state and large rules: fewer warps fit, but none spills."""
     slots, coefs = len(spec.rule.slots), spec.rule.coefs
     if spec.headers:
         return 128 if slots <= 2 and coefs <= 11 else MOST_REGISTERS
