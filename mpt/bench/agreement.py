@@ -1,7 +1,5 @@
 """Checks that the contenders compute the same step, before any of them is timed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """The operation that measures the memory's bandwidth, in the same rounds as the steps."""
 
-from __future__ import annotations
-
 import torch
 
 from mpt.bench.timing import Trial

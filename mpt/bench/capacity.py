@@ -1,7 +1,5 @@
 """Estimates the memory that a run needs, and finds how much there is."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

@@ -3,8 +3,6 @@
 Each gives every step new values, outside the timed span: the stock recipe clips fp32 gradients in place.
 """
 
-from __future__ import annotations
-
 import time
 from functools import cached_property
 from typing import Any

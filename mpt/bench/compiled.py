@@ -1,7 +1,5 @@
 """The peer that leaves the fusing to `torch.compile`."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 import torch

@@ -1,7 +1,5 @@
 """DeepSpeed's CPU Adam kernel, with the clip and the casts arranged around it to cost as little as they can."""
 
-from __future__ import annotations
-
 import math
 from importlib import import_module
 from typing import Any, NamedTuple

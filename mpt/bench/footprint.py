@@ -1,7 +1,5 @@
 """Counts the launches of one call and the memory at its peak, in runs of their own under the profiler."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Reads tensor shapes from the header of a safetensors file. The data is never read, and need not be there."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

@@ -3,8 +3,6 @@
 The figures come from the allocators, not from a list of the tensors that a recipe is known to have.
 """
 
-from __future__ import annotations
-
 import gc
 import os
 import tracemalloc

@@ -1,7 +1,5 @@
 """Chooses the files of a model's folder that hold each weight once."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable

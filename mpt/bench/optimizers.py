@@ -1,7 +1,5 @@
 """The built-in optimizers that can be benchmarked, each with its settings and the optimizer of its stock recipe."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial

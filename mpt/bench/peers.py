@@ -1,7 +1,5 @@
 """The contenders beyond the stock recipe. Each is imported only when it is built."""
 
-from __future__ import annotations
-
 from importlib import import_module
 from typing import Any, ClassVar
 

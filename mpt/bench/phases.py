@@ -1,7 +1,5 @@
 """The kernels of mpt's step as timed cases, each alone."""
 
-from __future__ import annotations
-
 from mpt.bench import cases
 from mpt.bench.recipes import Mpt, Recipe
 from mpt.bench.timing import Trial

@@ -1,7 +1,5 @@
 """Settles before any work which recipes run on a problem, which of them together, and why the others do not."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass

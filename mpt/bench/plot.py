@@ -1,7 +1,5 @@
 """Draws a run: time against size, and bars against the peers."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The contenders: one optimizer step with global-norm clipping, by mpt and by stock PyTorch."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Lays out one problem's results as tables for a terminal."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Times all the rows of one problem in turn, with the memory's bandwidth measured between them."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace

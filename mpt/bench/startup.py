@@ -1,7 +1,5 @@
 """Times the first step in fresh processes, with the compilers' caches empty and then filled."""
 
-from __future__ import annotations
-
 import json
 import os
 import subprocess

@@ -1,7 +1,5 @@
 """Times several things in turn, so that whatever slows the machine slows them all."""
 
-from __future__ import annotations
-
 import functools
 import gc
 from collections.abc import Callable, Mapping

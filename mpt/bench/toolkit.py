@@ -1,7 +1,5 @@
 """The gradient functions as timed cases, each beside its fastest peer, on gradients that do need clipping."""
 
-from __future__ import annotations
-
 import importlib
 import math
 from collections.abc import Callable, Collection

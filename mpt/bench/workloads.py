@@ -1,7 +1,5 @@
 """The shapes that are benchmarked, and seeded weights and gradients for them."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

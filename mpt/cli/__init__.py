@@ -1,7 +1,5 @@
 """The `mpt` command. Exit status: 0 fine, 1 a check failed, 2 a wrong call or an unreadable file."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import sys

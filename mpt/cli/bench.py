@@ -1,7 +1,5 @@
 """The arguments of `mpt bench`, and the run that they describe."""
 
-from __future__ import annotations
-
 import argparse
 import gc
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The arguments of `mpt gate`, and the comparison that they describe."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import signal

@@ -1,7 +1,5 @@
 """Runs one command in an export of a revision and in the working tree, and compares what the two write."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

@@ -1,7 +1,5 @@
 """Reads the JSON of `mpt audit`."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Compares two audits. Their readings are exact, so no statistics are needed."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from difflib import SequenceMatcher

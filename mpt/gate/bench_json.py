@@ -1,7 +1,5 @@
 """Reads the JSON of `mpt bench`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from mpt.gate.runs import Case, Run, Sample

@@ -1,7 +1,5 @@
 """How strongly samples support a slowdown beyond a threshold. Nothing here is random."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

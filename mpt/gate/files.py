@@ -1,7 +1,5 @@
 """Opens a file, finds out which tool wrote it, and names what is wrong with it."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads the JSON of pytest-benchmark, from `--benchmark-json` or `--benchmark-save`."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from typing import Any

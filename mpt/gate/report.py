@@ -1,7 +1,5 @@
 """A comparison as text for a terminal, and as Markdown for a pull request."""
 
-from __future__ import annotations
-
 import re
 
 from mpt.gate.findings import FAILING, Comparison, Finding, Outcome

@@ -1,7 +1,5 @@
 """Copies a revision out of a git repository, and changes neither its files, its index nor its references."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

@@ -1,7 +1,5 @@
 """Compares two benchmark runs."""
 
-from __future__ import annotations
-
 from mpt.gate import evidence
 from mpt.gate.evidence import Evidence
 from mpt.gate.findings import JUDGED, Comparison, Finding, Outcome, differences

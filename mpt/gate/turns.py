@@ -4,8 +4,6 @@ A shared machine changes its pace within seconds, and not alike for all code, so
 A benchmark writes its name to the pipe `waiting` and reads a byte from the pipe `go` (`hooks/mpt_gate_turns.py`).
 """
 
-from __future__ import annotations
-
 import os
 import select
 import signal

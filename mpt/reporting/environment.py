@@ -1,7 +1,5 @@
 """What mpt runs on here, for `mpt info`, bug reports and benchmark files."""
 
-from __future__ import annotations
-
 import os
 import platform
 from importlib import metadata
