@@ -126,11 +126,10 @@ class Binding:
                 admission.check(tensor, name)
             if (tensor.dtype, tensor.shape, tensor.device) != (entry.dtype(key), entry.layout[0], entry.device):
                 return None
+            by_units = entry.update.units and entry.units.number > 1
             if layouts.has_layout(tensor, entry.layout):
                 addresses.append(admit(tensor, name))
-            elif (
-                sets_layout and layouts.layout_of(tensor, entry.update.units and entry.units.number > 1) != entry.layout
-            ):
+            elif sets_layout and layouts.layout_of(tensor, by_units) != entry.layout:
                 return None  # a plan in its new layout needs no copy
             else:
                 admission.check(tensor, name)

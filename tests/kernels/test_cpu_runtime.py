@@ -153,9 +153,9 @@ def test_variants_share_a_helper_only_if_the_constants_that_it_reads_are_the_sam
         {"CHUNK": False},
     ]
     copies = [Specializer(constants)(jit.extent) for constants in variants]
-    meanings = list(map(jit._meaning, copies))
-    assert meanings[0] == meanings[1]
-    assert len(set(meanings)) == len(variants) - 1
+    keys = list(map(jit._helper_key, copies))
+    assert keys[0] == keys[1]
+    assert len(set(keys)) == len(variants) - 1
 
 
 def test_runs_with_nowhere_to_cache(install):

@@ -265,7 +265,7 @@ def test_readers_never_see_half_of_a_concurrent_write(cache):
 
     def write_then_read(k):
         tuning._save(SGD, {SGD.candidates[k % len(SGD.candidates)]: tuning.Score(1.0, k)}, path)
-        return tuning._recall(SGD, path)
+        return tuning._load_scores(SGD, path)
 
     with ThreadPoolExecutor(4) as pool:
         assert all(list(pool.map(write_then_read, range(200))))
@@ -276,7 +276,7 @@ def test_a_slower_process_does_not_undo_the_progress_of_another(cache):
     complete = dict.fromkeys(SGD.candidates, tuning.Score(1.0, 8))
     for scores in (complete, dict(list(complete.items())[:2])):
         tuning._save(SGD, scores, cache / "entry.json")
-    assert tuning._recall(SGD, cache / "entry.json") == complete
+    assert tuning._load_scores(SGD, cache / "entry.json") == complete
 
 
 def test_tuning_during_capture_is_an_error(driver, clock, monkeypatch):
