@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
-from mpt.audit.readings import Access, BlockPath, ScriptKernel, TargetReading
+from mpt.audit.readings import AccessReading, BlockPath, ScriptKernel, TargetReading
 from mpt.reporting.tables import aligned
 
 FORMAT = "mpt-audit"
@@ -64,7 +64,7 @@ def _accesses(kernel: ScriptKernel) -> str:
     return aligned(rows, left=(1, 2, 4))
 
 
-def _width(access: Access) -> str:
+def _width(access: AccessReading) -> str:
     return f"{access.count} x {access.bits or 'tile':>3}"
 
 
@@ -79,7 +79,7 @@ def launches(readings: Mapping[str, TargetReading]) -> str:
 
 
 def to_json(versions: Mapping[str, str], readings: Mapping[str, TargetReading], broken: Sequence[str]) -> str:
-    """Holds no time, path or host name: the same source and compilers give the same bytes."""
+    """The JSON has no time, path or host name: the same source and compilers give the same bytes."""
     targets = {target: asdict(reading) for target, reading in readings.items()}
     for target in targets.values():
         for kernel in target["kernels"].values():

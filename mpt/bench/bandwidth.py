@@ -1,7 +1,5 @@
 """The operation that measures the memory's bandwidth, in the same rounds as the steps."""
 
-from __future__ import annotations
-
 import torch
 
 from mpt.bench.timing import Trial
@@ -19,12 +17,13 @@ def applies(problem: Problem) -> bool:
 
 
 def bytes_held(problem: Problem) -> int:
-    return applies(problem) * BUFFER_BYTES * (2 if problem.device.type == "cuda" else 1)
+    buffers_held = 2 if problem.device.type == "cuda" else 1
+    return buffers_held * BUFFER_BYTES if applies(problem) else 0
 
 
 def trial(device: torch.device) -> tuple[str, Trial]:
     """The name of an operation that reads and writes one buffer's worth, and the operation."""
-    # Allocated as mpt's own state is, on huge pages if possible, or the floor would flatter mpt.
+    # Allocated as mpt's own state is, on huge pages if possible, or the bandwidth would read too low.
     buffer, _ = buffers.allocate([(torch.Size([BUFFER_BYTES // 4]), (1,))], torch.float32, device)
     buffer.fill_(1.0)
     if device.type == "cuda":

@@ -1,7 +1,5 @@
 """The kernels of mpt's step as timed cases, each alone."""
 
-from __future__ import annotations
-
 from mpt.bench import cases
 from mpt.bench.recipes import Mpt, Recipe
 from mpt.bench.timing import Trial
@@ -17,7 +15,7 @@ def of(problem: Problem) -> tuple[str, ...]:
 
 
 def trial(kernel: str, recipe: Recipe, gradients: cases.Gradients) -> Trial:
-    """The host's part of a real step and the kernels before this one are its preparation."""
+    """Times one kernel. The host's part of a real step and the earlier kernels run first, untimed."""
     step = cases.trial("step", recipe, gradients)
     queues: dict[str, Queue] = {}
 

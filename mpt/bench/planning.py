@@ -1,7 +1,5 @@
 """Settles before any work which recipes run on a problem, which of them together, and why the others do not."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +19,7 @@ class DoesNotFit(UsageError):
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     """Each group is timed in rounds of its own, and starts with mpt. The first has all the gated rows."""
 
     problem: Problem
@@ -35,8 +33,8 @@ def known(optimizer: str = DEFAULT) -> dict[str, type[Recipe]]:
     return BY_OPTIMIZER[optimizer] | peers.of(optimizer)
 
 
-def plan(problem: Problem, case_names: Sequence[str], chosen: Sequence[str] | None, room: float) -> Plan:
-    """`chosen` is the argument of `--recipe`, and `room` the bytes to be had."""
+def plan(problem: Problem, case_names: Sequence[str], chosen: Sequence[str] | None, room: float) -> BenchPlan:
+    """`chosen` is the argument of `--recipe`, and `room` the bytes of memory that are available."""
     offered = known(problem.optimizer)
     wanted = [r for name, r in offered.items() if not chosen or ALL in chosen or name in ("mpt", *chosen)]
     # timm has the only peer of some functions.
@@ -67,7 +65,7 @@ def plan(problem: Problem, case_names: Sequence[str], chosen: Sequence[str] | No
                 break
         else:
             left_out[peer.name] = "it does not fit in the memory beside mpt"
-    return Plan(problem, case_names, groups, left_out, function_peers)
+    return BenchPlan(problem, case_names, groups, left_out, function_peers)
 
 
 def _obstacle(recipe: type[Recipe], problem: Problem, requested: bool) -> str | None:

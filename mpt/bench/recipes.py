@@ -1,7 +1,5 @@
 """The contenders: one optimizer step with global-norm clipping, by mpt and by stock PyTorch."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -28,7 +26,7 @@ class Recipe(ABC):
     name: ClassVar[str]
     # What the step reads and writes for each parameter, in each dtype that it can run in.
     bytes_moved: ClassVar[dict[str, float]]
-    less_work: ClassVar[dict[str, str]] = {}  # what it saves itself, by dtype
+    less_work: ClassVar[dict[str, str]] = {}  # by dtype, the work of mpt's default step that it leaves out
     exact: ClassVar[bool] = True  # else it agrees with mpt only to bf16's rounding
     temporary_bytes: ClassVar[int] = 0  # at most, for each parameter
     package: ClassVar[str | None] = None
@@ -44,18 +42,18 @@ class Recipe(ABC):
 
     @classmethod
     def resident_bytes(cls, problem: Problem) -> int:
-        """At most, for each parameter, with weight and gradient."""
+        """The most bytes that it keeps for each parameter, including weight and gradient."""
         return 8 + 4 * len(problem.algorithm.moments)
 
     def tensors(self) -> Iterator[Tensor]:
-        """All that it keeps between steps. Some may share their memory."""
+        """All tensors that it keeps between steps. Some may share their memory."""
         for tensor in (*self.weights, *self.state()):
             yield tensor
             if tensor.grad is not None:
                 yield tensor.grad
 
     def state(self) -> list[Tensor]:
-        values = [value for own in self.optimizer.state.values() for value in own.values()]
+        values = [value for state in self.optimizer.state.values() for value in state.values()]
         # A quantized moment is an object with tensors in it.
         values += [part for value in values for part in getattr(value, "__dict__", {}).values()]
         tensors = filter(torch.is_tensor, (*self.optimizer.param_groups[0]["params"], *values))
@@ -65,6 +63,14 @@ class Recipe(ABC):
         """Scales a loss, as a training loop does before its backward pass."""
         if self.scaler is not None:
             self.scaler.scale(torch.ones((), device=self.problem.device))
+
+    def step_optimizer(self) -> None:
+        """Through the scaler, if there is one."""
+        if self.scaler is None:
+            self.optimizer.step()
+        else:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
 
     @abstractmethod
     def step(self) -> None:
@@ -99,11 +105,7 @@ class Mpt(Recipe):
         return math.ceil(cls.bytes_held[problem.dtype_name])
 
     def step(self) -> None:
-        if self.scaler is None:
-            self.optimizer.step()
-        else:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
+        self.step_optimizer()
 
     def master(self, index: int) -> Tensor:
         return self.optimizer.master_weights(self.weights[index])
@@ -151,11 +153,7 @@ class Stock(Recipe):
         if self.scaler is not None:
             self.scaler.unscale_(self.optimizer)
         nn.utils.clip_grad_norm_(self.masters, MAX_GRAD_NORM, foreach=True)
-        if self.scaler is None:
-            self.optimizer.step()
-        else:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
+        self.step_optimizer()
         if self.master_grads:
             torch._foreach_copy_(weights, self.masters)
 
@@ -166,8 +164,29 @@ class Stock(Recipe):
         return self.optimizer.state[self.masters[index]][self.problem.algorithm.moments[0]]
 
 
+class ManualAdam(Recipe):
+    """Keeps AdamW's fp32 masters and moments in lists, without a torch optimizer, and steps in two passes."""
+
+    # The gradient twice, master and moments in and out, and a 16-bit weight out. What is still in cache is not counted.
+    bytes_moved: ClassVar = {"bf16": 30, "fp16": 30, "fp32": 32}
+
+    def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
+        super().__init__(problem, weights)
+        self.masters = [weight.detach().float() for weight in weights]
+        self.firsts, self.seconds = ([torch.zeros_like(master) for master in self.masters] for _ in range(2))
+
+    def master(self, index: int) -> Tensor:
+        return self.masters[index]
+
+    def first_moment(self, index: int) -> Tensor:
+        return self.firsts[index]
+
+    def state(self) -> list[Tensor]:
+        return [*self.masters, *self.firsts, *self.seconds]
+
+
 def master_recipe_bytes(step: int) -> dict[str, float]:
-    """Around an fp32 step of so many bytes: 12 for the clip, 12 for the two copies, and 8 to unscale."""
+    """Bytes moved: `step` for the fp32 step, 12 for the clip, 12 for the two copies, and 8 to unscale."""
     return {"bf16": step + 24, "fp16": step + 32, "fp32": step + 12}
 
 
@@ -182,7 +201,7 @@ def configured(name: str, algorithm: Algorithm, weight_bytes: dict[str, int], **
     for dtype, weight in weight_bytes.items():
         gradient, state = DTYPES[dtype].itemsize, weight + moments
         held[dtype] = gradient + state
-        reduced[dtype] = algorithm.reduces * held[dtype]
+        reduced[dtype] = held[dtype] if algorithm.reduces else 0
         moved[dtype] = gradient + reduced[dtype] + (gradient + 2 * state)  # measure, reduce and update
     less_work = dict.fromkeys(moved if options else (), ", ".join(f"{k}={v!r}" for k, v in options.items()))
     counts = {"bytes_moved": moved, "bytes_reduced": reduced, "bytes_held": held}
@@ -190,7 +209,7 @@ def configured(name: str, algorithm: Algorithm, weight_bytes: dict[str, int], **
 
 
 def _members(algorithm: Algorithm) -> dict[str, type[Recipe]]:
-    """Another configuration of mpt is one more entry."""
+    """The recipes that every run of this optimizer offers: mpt's configurations and the stock recipe."""
     members = [
         configured("mpt", algorithm, {"bf16": 4, "fp16": 6, "fp32": 4}),
         variant(

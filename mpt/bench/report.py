@@ -1,7 +1,5 @@
 """Lays out one problem's results as tables for a terminal."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -99,7 +97,7 @@ def _functions(results: Sequence[Result]) -> str:
 def _columns(result: Result, results: Sequence[Result]) -> list[str]:
     floor = next((r for r in results if r.case == BANDWIDTH and r.workload == result.workload), None)
     return [
-        result.recipe + " *" * bool(result.less_work),
+        result.label,
         *_speed_columns(result, floor),
         _NOTHING if result.launches is None else f"{result.launches:,}",
         _NOTHING if result.peak_bytes is None else f"{result.peak_bytes / 2**20:,.1f}",

@@ -1,7 +1,5 @@
 """The arguments of `mpt bench`, and the run that they describe."""
 
-from __future__ import annotations
-
 import argparse
 import gc
 from collections.abc import Sequence
@@ -12,7 +10,7 @@ import torch
 from mpt.bench import capacity, memory, planning, plot, recipes, report, speed, startup, workloads
 from mpt.bench.cases import SWEEP
 from mpt.bench.optimizers import DEFAULT, OPTIMIZERS
-from mpt.bench.planning import Plan
+from mpt.bench.planning import BenchPlan
 from mpt.bench.results import LeftOut, Result, write_json
 from mpt.bench.workloads import Problem
 from mpt.cli.outputs import check_writable, writing
@@ -120,16 +118,18 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _plan(
     arguments: argparse.Namespace, case_names: Sequence[str], device: torch.device
-) -> tuple[list[list[Plan]], list[LeftOut]]:
+) -> tuple[list[list[BenchPlan]], list[LeftOut]]:
     """The plans that are printed together, and the sizes at which a sweep runs out of memory."""
     room, dtypes = capacity.available(device), dict.fromkeys(arguments.dtype)
-    sections: list[list[Plan]] = []
-    left_out = []
+    sections: list[list[BenchPlan]] = []
+    left_out: list[LeftOut] = []
     models = [workloads.find(name) for name in dict.fromkeys(arguments.workload)]
     if others := [case for case in case_names if case != SWEEP]:
         problems = [Problem(model, dtype, device, arguments.optimizer) for model in models for dtype in dtypes]
         sections += [[planning.plan(problem, others, arguments.recipe, room)] for problem in problems]
-    for dtype in dtypes if SWEEP in case_names else ():
+    if SWEEP not in case_names:
+        return sections, left_out
+    for dtype in dtypes:
         sections.append([])
         for workload in workloads.sweep(device):
             problem = Problem(workload, dtype, device, arguments.optimizer)
@@ -146,7 +146,7 @@ def _left_out(problem: Problem, reasons: dict[str, str]) -> list[LeftOut]:
     return [LeftOut(name, problem.workload.name, problem.dtype_name, reason) for name, reason in reasons.items()]
 
 
-def _measure(plan: Plan, repeats: int) -> list[Result]:
+def _measure(plan: BenchPlan, repeats: int) -> list[Result]:
     problem = plan.problem
     gc.collect()  # Optimizers are in reference cycles, and the last problem's memory is needed.
     try:

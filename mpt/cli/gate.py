@@ -1,7 +1,5 @@
 """The arguments of `mpt gate`, and the comparison that they describe."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import signal
@@ -11,7 +9,7 @@ from pathlib import Path
 from mpt.cli.outputs import check_writable, writing
 from mpt.gate import against, report
 from mpt.gate.comparison import allow_missing, compare
-from mpt.gate.findings import FAILING, Comparison, Verdict
+from mpt.gate.findings import FAILING, Comparison, Outcome
 from mpt.reporting.errors import CheckFailed, UsageError
 
 
@@ -73,9 +71,10 @@ def run(arguments: argparse.Namespace) -> None:
     if target := arguments.markdown:
         with writing(target):
             target.write_text(report.markdown(comparison), encoding="utf-8", errors="backslashreplace")
+    if comparison.count(Outcome.VANISHED):
+        raise CheckFailed(f"{failure}; --allow-missing accepts cases that vanished on purpose")
     if comparison.count(*FAILING):
-        remedy = "; --allow-missing accepts cases that vanished on purpose" * bool(comparison.count(Verdict.VANISHED))
-        raise CheckFailed(failure + remedy)
+        raise CheckFailed(failure)
     if not comparison.is_judged:
         raise UsageError("no case could be judged; the report above says why")
 

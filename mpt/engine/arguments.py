@@ -15,7 +15,7 @@ _PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
 class TensorArgs:
-    """An argument's entries in order, and the way back to the form that it came in."""
+    """Flattens an argument into a list, and rebuilds results in the form that the argument had."""
 
     def __init__(self, given: Tensors, argument: str) -> None:
         self.argument, self.is_single = argument, False
@@ -32,9 +32,10 @@ class TensorArgs:
             kind = type(given).__name__
             raise TypeError(f"{argument} is a {kind}; pass a tensor, an iterable of tensors or a mapping of them")
         self._all_plain = _PLAIN.issuperset(map(type, self.values))
-        for index, value in enumerate(() if self._all_plain else self.values):
-            if value is not None and not isinstance(value, torch.Tensor):
-                raise TypeError(f"{self.name(index)} is a {type(value).__name__}; pass a tensor or None")
+        if not self._all_plain:
+            for index, value in enumerate(self.values):
+                if value is not None and not isinstance(value, torch.Tensor):
+                    raise TypeError(f"{self.name(index)} is a {type(value).__name__}; pass a tensor or None")
 
     def name(self, index: int) -> str:
         if self.is_single:
@@ -69,7 +70,7 @@ class TensorArgs:
         return Operand([self.values[index] for index in indices], lambda k: self.name(indices[k]))
 
     def places(self, indices: Sequence[int], partner: "TensorArgs | None" = None) -> list[int | None]:
-        """For each entry, where it stands among the `distinct` ones."""
+        """For each entry, its position among the `distinct` ones, or None if the entry is None."""
         keys = [(id(value), id(partner.values[k]) if partner else 0) for k, value in enumerate(self.values)]
         place = {keys[index]: k for k, index in enumerate(indices)}
         return [place.get(key) for key in keys]
@@ -105,14 +106,16 @@ class TensorArgs:
                 f"{self.argument} has {len(self.values)} entries, but {argument} has {len(other.values)}; "
                 "pass one for each, with None where there is no gradient"
             )
-        for index, (mine, theirs) in enumerate(() if other._all_plain else zip(self.values, other.values, strict=True)):
+        if other._all_plain:
+            return other
+        for index, (mine, theirs) in enumerate(zip(self.values, other.values, strict=True)):
             if mine is not None and theirs is None:
                 raise ValueError(f"{other.name(index)} is None, but {self.name(index)} is not; pass a tensor for it")
         return other
 
 
 def limit(value: Any, name: str) -> float:
-    """A number from zero to infinity."""
+    """Checks that `value` is a number from zero to infinity, and returns it as a float."""
     if type(value) is float and value >= 0:
         return value
     if isinstance(value, torch.Tensor) and value.numel() == 1:

@@ -29,20 +29,20 @@ _address = torch.Tensor.data_ptr
 class Roles(NamedTuple):
     """What kernels do with the address columns."""
 
-    written: Collection[int] = ()  # of the operands
+    written: Collection[int] = ()  # the operands that kernels write
     aliases: Mapping[int, int] = {}  # columns that repeat another's addresses
-    output: int | None = None  # a column of tensors that each call makes anew
+    output: int | None = None  # the column for which each call allocates new result tensors
 
 
 class Column(NamedTuple):
-    """What was admitted of one operand. All but `present` count only the tensors that are not None."""
+    """The checked state of one operand. Every field but `present` leaves out the tensors that are None."""
 
     guard: Guard
     present: list[bool] | None  # None if all are
     rows: np.ndarray
-    reach: np.ndarray  # bytes
+    reach: np.ndarray  # bytes from each tensor's first element to the end of its last
     itemsizes: np.ndarray
-    staged: list[int]  # those that kernels cannot walk as they lie, and reach through a copy
+    staged: list[int]  # the tensors whose layout does not fit the plan, so that kernels work on a copy
     addresses: list[int]
 
 
@@ -54,15 +54,15 @@ class BoundAddresses(NamedTuple):
 
 
 class PreparedCall(NamedTuple):
-    """Checked and ready, with nothing written yet."""
+    """A call whose operands are checked and whose launches are ready. Nothing has been written yet."""
 
     plan: Plan
     queue: Queue
     outputs: list[torch.Tensor]
-    copies: Sequence[torch.Tensor] = ()  # which the queue's kernels use
+    copies: Sequence[torch.Tensor] = ()  # kept alive for the queue's kernels
 
     def run(self, *then: Launch) -> "PreparedCall":
-        """`then` belongs to the same change: an interrupt cannot come between."""
+        """Runs the launches and `then` as one queue, so that an interrupt cannot separate them."""
         (Queue([*self.queue.launches, *then]) if then else self.queue).run()
         return self
 
@@ -76,7 +76,7 @@ class Binding:
         self.plan, self._roles = plan, roles
         addresses = {column: self._fixed_column(operand) for column, operand in (fixed or {}).items()}
         self._bound = BoundAddresses({}, addresses, (), False)
-        self._outputs: Guard | None = None  # of the last that were admitted
+        self._outputs: Guard | None = None  # matches the result tensors that were last checked
 
     def _fixed_column(self, operand: Operand) -> np.ndarray:
         addresses = np.zeros(len(self.plan.entries), np.int64)
@@ -114,7 +114,8 @@ class Binding:
         if len(operand.tensors) != len(entries):
             return None
         written = key in self._roles.written
-        leads = written or (key == Row.GRAD and not self._roles.written)  # the entries have its layouts
+        # The plan's entries took their layouts from the written operand, or else from the gradient.
+        sets_layout = written or (key == Row.GRAD and not self._roles.written)
         tensors: list[torch.Tensor] = []
         rows, staged, addresses = [], [], []
         for row, (entry, tensor) in enumerate(zip(entries, operand.tensors, strict=True)):
@@ -125,9 +126,10 @@ class Binding:
                 admission.check(tensor, name)
             if (tensor.dtype, tensor.shape, tensor.device) != (entry.dtype(key), entry.layout[0], entry.device):
                 return None
+            by_units = entry.update.units and entry.units.number > 1
             if layouts.has_layout(tensor, entry.layout):
                 addresses.append(admit(tensor, name))
-            elif leads and layouts.layout_of(tensor, entry.update.units and entry.units.number > 1) != entry.layout:
+            elif sets_layout and layouts.layout_of(tensor, by_units) != entry.layout:
                 return None  # a plan in its new layout needs no copy
             else:
                 admission.check(tensor, name)
@@ -148,10 +150,10 @@ class Binding:
         return whole
 
     def _rows(self, addresses: Mapping[int, np.ndarray]) -> Rows:
-        return self.plan.rows({**addresses, **{key: addresses[twin] for key, twin in self._roles.aliases.items()}})
+        return self.plan.rows({**addresses, **{key: addresses[source] for key, source in self._roles.aliases.items()}})
 
     def _check_apart(self, operands: Operands, columns: Mapping[int, Column], whole: Mapping[int, np.ndarray]) -> None:
-        """Memory that is written may be read by its own row, as the very same elements, and by no other."""
+        """Raises if a written tensor overlaps another operand. In one row, the two may be exactly the same memory."""
         if not self._roles.written:
             return
         keys = [*self._roles.written, *(key for key in columns if key not in self._roles.written)]
@@ -160,11 +162,11 @@ class Binding:
         for k, key in enumerate(keys):
             ends[k, columns[key].rows] = columns[key].reach
         ends += starts
-        counts, writers = ends > starts, len(self._roles.written)
-        counts[writers:] &= (starts[writers:] != starts[0]) | (ends[writers:] != ends[0])
-        written = int(counts[:writers].sum())
-        if overlap.ranges_meet(starts[counts], ends[counts], written):
-            places = [(operands[keys[k]], row) for k, row in np.argwhere(counts).tolist()]
+        checked, writers = ends > starts, len(self._roles.written)
+        checked[writers:] &= (starts[writers:] != starts[0]) | (ends[writers:] != ends[0])
+        written = int(checked[:writers].sum())
+        if overlap.ranges_meet(starts[checked], ends[checked], written):
+            places = [(operands[keys[k]], row) for k, row in np.argwhere(checked).tolist()]
             for pair in overlap.pairs([operand.tensors[row] for operand, row in places], written):
                 first, second = (places[index][0].name(places[index][1]) for index in pair)
                 raise ValueError(

@@ -1,5 +1,6 @@
 """Finds tensors that share memory. Kernels would write such elements twice, or read them half updated."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 
@@ -23,7 +24,7 @@ def _as_array(tensor: torch.Tensor) -> np.ndarray:
 
 
 def repeats_elements(tensor: torch.Tensor) -> bool:
-    """As an expanded tensor does."""
+    """Whether two of its elements share memory, as in an expanded tensor."""
     if not tensor.numel() or not tensor.data_ptr() or layouts.is_dense(tensor):
         return False
     array = _as_array(tensor)
@@ -43,7 +44,7 @@ def ranges_meet(starts: np.ndarray, ends: np.ndarray, written: int) -> bool:
     return bool((high.searchsorted(starts[written:], "right") < low.searchsorted(ends[written:])).any())
 
 
-def _meeting(ranges: list[tuple[int, int, int]]) -> Iterator[list[int]]:
+def _overlapping_clusters(ranges: list[tuple[int, int, int]]) -> Iterator[list[int]]:
     """From (start, end, index): the indices of each cluster of several ranges that meet."""
     cluster: list[int] = []
     reached = 0
@@ -59,25 +60,25 @@ def _meeting(ranges: list[tuple[int, int, int]]) -> Iterator[list[int]]:
 
 
 def _by_columns(tensors: Sequence[torch.Tensor], cluster: list[int]) -> Iterator[list[int]]:
-    """Column blocks of one matrix all meet as ranges, but can be told apart within one of its rows."""
+    """Splits a cluster of column blocks of one matrix: their address ranges overlap, but not within one row."""
     arrays = [_as_array(tensors[index]) for index in cluster]
     if len(pitches := {array.strides[:1] for array in arrays}) == 1 and (pitch := sum(*pitches)):
         starts = [(tensors[index].data_ptr() - tensors[cluster[0]].data_ptr()) % pitch for index in cluster]
         widths = [layouts.reach(tensors[k]) - pitch * (len(a) - 1) for k, a in zip(cluster, arrays, strict=True)]
         ranges = [(start, start + width, k) for start, width, k in zip(starts, widths, cluster, strict=True)]
         if all(end <= pitch for _, end, _ in ranges):
-            return _meeting(ranges)
+            return _overlapping_clusters(ranges)
     return iter([cluster])
 
 
 def pairs(tensors: Sequence[torch.Tensor], written: int) -> Iterator[tuple[int, int]]:
     """The indices, lower first, of two tensors that share an element, of which one is among the first `written`."""
     ranges = [(t.data_ptr(), t.data_ptr() + layouts.reach(t), k) for k, t in enumerate(tensors) if t.numel()]
-    for wide in _meeting([each for each in ranges if each[0]]):
+    for wide in _overlapping_clusters([each for each in ranges if each[0]]):
         for cluster in map(sorted, _by_columns(tensors, wide)):
             arrays = {index: _as_array(tensors[index]) for index in cluster}
-            for at, first in enumerate(cluster):
-                for second in cluster[at + 1 :] if first < written else ():
-                    same_device = tensors[first].device == tensors[second].device
-                    if same_device and np.shares_memory(arrays[first], arrays[second]):
-                        yield first, second
+            for first, second in itertools.combinations(cluster, 2):
+                if first >= written:  # the cluster is sorted, so the remaining pairs are only read
+                    break
+                if tensors[first].device == tensors[second].device and np.shares_memory(arrays[first], arrays[second]):
+                    yield first, second

@@ -1,7 +1,5 @@
 """How strongly samples support a slowdown beyond a threshold. Nothing here is random."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +21,7 @@ _MOST_FOR_PAIRS = 1000
 class Evidence:
     ratio: float  # new over base
     p_slower: float  # one-sided, against "slower by no more than the threshold"
-    least_p: float  # what so many samples could give at best
+    least_p: float  # the smallest p-value that this number of samples can give
 
 
 def by_ranks(base: Sequence[float], new: Sequence[float], threshold: float) -> Evidence:

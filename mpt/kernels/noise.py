@@ -23,7 +23,7 @@ def mix(x: Lanes, key: Lanes) -> Lanes:
 
 
 def chunk_keys(index: Lanes, step: Lanes, chunk: Lanes) -> Several:
-    """64 bits for one chunk of one parameter at one step, so that no two chunks' noise is the same run shifted."""
+    """A 64-bit key for one chunk, parameter and step, so that no chunk's noise is a shifted copy of another's."""
     return mix(mix(index + THIRD, step), chunk), mix(mix(step + FOURTH, chunk), index)
 
 
@@ -37,11 +37,11 @@ def noise_for(bits: Lanes, which: Const) -> Lanes:
     """From a pair's draw, 16 uniform bits in each half, for its weights or one of its moments. Any two are
     uncorrelated."""
     if which == 0:
-        own = bits
+        noise = bits
     elif which == 1:
-        own = bits * THIRD
+        noise = bits * THIRD
     elif which == 2:
-        own = bits * FOURTH
+        noise = bits * FOURTH
     else:
-        own = mix(bits, which)
-    return own
+        noise = mix(bits, which)
+    return noise

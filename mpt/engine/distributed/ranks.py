@@ -26,16 +26,16 @@ def all_reduce_(values: torch.Tensor, group: Any) -> torch.Tensor:
 
 
 def all_gathered(values: torch.Tensor, group: Any) -> torch.Tensor:
-    own = _for_backend(values, group)
-    gathered = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(gathered, own, group=group)
+    local = _for_backend(values, group)
+    gathered = [torch.empty_like(local) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(gathered, local, group=group)
     return torch.stack(gathered).to(values.device)
 
 
 def memberships(
     groups_of: Sequence[Iterable[Any]], device: torch.device, order: Iterable[Any] = ()
 ) -> list[tuple[Any, torch.Tensor]]:
-    """Each distinct group, with the indices of those that list it.
+    """Each distinct process group, with the indices of the entries of `groups_of` that list it.
 
     Sums over several groups are right only if all ranks take them in one order. That is the order in which they
     are first listed; where the lists differ between ranks, give one that does not.
@@ -44,7 +44,7 @@ def memberships(
     for index, groups in enumerate(groups_of):
         for group in groups:
             members.setdefault(group, []).append(index)
-    return [(group, transfer.to_device(np.array(own, np.int64), device)) for group, own in members.items() if own]
+    return [(group, transfer.to_device(np.array(rows, np.int64), device)) for group, rows in members.items() if rows]
 
 
 class Replication(NamedTuple):
@@ -55,7 +55,7 @@ class Replication(NamedTuple):
 
 
 class Ranks(NamedTuple):
-    """Who takes part in a plan's totals. It lists all the tensors that there could be, by position, with a
+    """The ranks in a plan's reductions. It lists all the tensors that there could be, by position, with a
     gradient or not, so that every rank makes the same calls."""
 
     tensors: Mapping[int, Replication] = {}
@@ -103,9 +103,9 @@ class Totals:
             self._steps.append((group, slots, self.sums[-len(tail) :] if all(group in each for each in tail) else None))
         self._pooled, self._pools = None, []
         if ranks.uneven and self._steps:  # add up each mesh's tensors first, and reduce those sums
-            kinds = [positions for positions in meshes.values() if positions]
-            self._pooled = Totals(Ranks({own[0]: ranks.tensors[own[0]] for own in kinds}), width, device)
-            self._pools = [self.local[:, self.slots[own[0]] : self.slots[own[-1]] + 1] for own in kinds]
+            by_mesh = [positions for positions in meshes.values() if positions]
+            self._pooled = Totals(Ranks({first: ranks.tensors[first] for first, *_ in by_mesh}), width, device)
+            self._pools = [self.local[:, self.slots[run[0]] : self.slots[run[-1]] + 1] for run in by_mesh]
             self.result = self._pooled.result
         reporting = {tensor: reports(tensor, ranks.shard_group) for tensor in set(tensors)}
         self._reported = transfer.to_device(np.array([[reporting[tensor]] for tensor in tensors] + [[True]]), device)
@@ -129,7 +129,7 @@ class Totals:
             all_reduce_(self.result, self._shard_group)
 
     def reduce_shards(self) -> None:
-        """Leaves in `sums` those of each whole tensor."""
+        """All-reduces `sums` in place, so that each slot holds the sums of a whole tensor."""
         for group, slots, neighbours in self._steps:
             if neighbours is None:
                 self.sums.index_copy_(0, slots, all_reduce_(self.sums[slots], group))
@@ -137,7 +137,7 @@ class Totals:
                 all_reduce_(neighbours, group)
 
     def on_any_rank(self, flag: torch.Tensor) -> torch.Tensor:
-        """One number goes through each group, so here the ranks may list different numbers of tensors."""
+        """Whether `flag` is set on any rank. It reduces one number, so the ranks may list different tensors."""
         count = flag.to(self.sums.device, torch.float64).reshape(1)
         for group in filter(None, [*(group for group, _, _ in self._steps), self._shard_group]):
             all_reduce_(count, group)

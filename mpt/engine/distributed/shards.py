@@ -10,7 +10,7 @@ _PLAIN = {torch.Tensor, torch.nn.Parameter, type(None)}
 
 
 def _module() -> Any:
-    """Where nobody has imported it there are no DTensors, and importing it takes a second."""
+    """The DTensor module, or None if it is not imported: then no DTensor exists, and importing takes a second."""
     return sys.modules.get("torch.distributed.tensor")
 
 
@@ -23,7 +23,7 @@ def any_distributed(values: Iterable[Any]) -> bool:
 
 
 def any_wrapped(values: Iterable[Any]) -> bool:
-    """Whether `local` has anything to take out of these."""
+    """Whether any value is a DTensor or a collective's pending result, which `local` would unwrap."""
     return not _PLAIN.issuperset(map(type, values)) and any(local(value) is not value for value in values)
 
 
@@ -41,7 +41,7 @@ def is_offloaded(param: Any) -> bool:
 
 
 def wait_for_uploads(params: Iterable[Any]) -> None:
-    """Call it before writing them. Under FSDP2's CPU offload, a forward pass only queues the copies of the pinned
+    """Call before writing `params`. Under FSDP2's CPU offload, a forward pass only queues the copies of the pinned
     shards to the GPU, in a stream of its own; a write on the host would overtake those."""
     if any(map(is_offloaded, params)):
         torch.cuda.synchronize()
@@ -64,9 +64,9 @@ class ShardSpec(NamedTuple):
     mesh: Any
     cuts: tuple[int | None, ...]
 
-    def groups(self, kinds: Iterable[bool] | None = None) -> list[Any]:
+    def groups(self, selected: Iterable[bool] | None = None) -> list[Any]:
         """The process groups of the mesh's dimensions, or of the chosen ones, that have more than one rank."""
-        chosen = [True] * len(self.cuts) if kinds is None else list(kinds)
+        chosen = [True] * len(self.cuts) if selected is None else list(selected)
         return [self.mesh.get_group(dim) for dim, taken in enumerate(chosen) if taken and self.mesh.size(dim) > 1]
 
     def cutting(self, first_dim: int = 0) -> list[Any]:
@@ -118,7 +118,7 @@ def check_partner(tensor: Any, name: str, partner: Any, partner_name: str) -> No
 
 
 def reduced(tensor: Any) -> Any:
-    """With sums that are still pending, as in a sequence-parallel norm's gradient, carried out. A collective."""
+    """All-reduces any Partial placement, as in a sequence-parallel norm's gradient. This is a collective."""
     if not is_distributed(tensor) or not _is_partial(tensor):
         return tensor
     placements = [_module().Replicate() if p.is_partial() else p for p in tensor.placements]
@@ -149,7 +149,7 @@ def map_wholes(function: Callable[[torch.Tensor], torch.Tensor], stack: torch.Te
     """`stack[k]` are shards of tensors like `model`, as many as a multiple of its mesh's ranks. Each rank gets some of
     those tensors whole and applies `function` to their stack; this returns its shards of all results. A collective."""
     module, mesh = _module(), model.device_mesh
-    spread = list(map(_one_dimension_on, model.placements))
+    spread = list(map(_stacked_placement, model.placements))
     dealt, shape = [module.Shard(0)] * mesh.ndim, torch.Size([len(stack), *model.shape])
     described = {"shape": shape, "stride": torch.empty(shape, device="meta").stride()}
     wholes = module.DTensor.from_local(stack.contiguous(), mesh, spread, **described).redistribute(placements=dealt)
@@ -157,8 +157,8 @@ def map_wholes(function: Callable[[torch.Tensor], torch.Tensor], stack: torch.Te
     return local(results.redistribute(placements=spread))
 
 
-def _one_dimension_on(placement: Any) -> Any:
-    """The same cut, in a stack of such tensors. FSDP2 over tensor parallelism makes a kind with a `split_factor`."""
+def _stacked_placement(placement: Any) -> Any:
+    """The placement with one more dimension in front. FSDP2 over tensor parallelism adds a `split_factor`."""
     if not hasattr(placement, "dim"):
         return placement
     options = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}

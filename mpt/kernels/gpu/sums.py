@@ -1,4 +1,4 @@
-"""From one sum for each chunk to one for each tensor, in Triton."""
+"""Adds up the chunks' sums of each tensor, in Triton."""
 
 import functools
 
@@ -36,5 +36,5 @@ def _kernel() -> Kernel:
 
 
 def sum_segments(values: torch.Tensor, segments: torch.Tensor, sums: torch.Tensor, faults: torch.Tensor) -> Launch:
-    call = _kernel().bind(sums.numel(), values, segments, sums, faults, sums.shape[1], warps=4)
-    return as_launch("sum_segments", call)
+    kernel = _kernel().bind(sums.numel(), values, segments, sums, faults, sums.shape[1], warps=4)
+    return as_launch("sum_segments", kernel)
