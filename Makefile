@@ -25,7 +25,7 @@ AUDIT_BASELINE := perf/baselines/audit-sm_90.json
 REV ?= HEAD
 
 .PHONY: demo lint test test-suite test-cpu test-emulator test-cuda test-interpreter test-tritons test-formats
-.PHONY: test-oldest test-slow audit-gate audit-baseline audit-blackwell perf perf-gate gpu-check
+.PHONY: test-thorough test-oldest test-slow audit-gate audit-baseline audit-blackwell perf perf-gate gpu-check
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -91,10 +91,15 @@ audit-baseline: $(VENV)/.dev $(VENV)/triton-oldest/.done
 # This Triton's assembler for Blackwell is the one that would fuse multiplies and adds.
 audit-blackwell: $(VENV)/.dev $(VENV)/triton-oldest/.done
 	$(AUDIT) --target sm_100
+	$(AUDIT) --target sm_100 sm_120 --scenario adamw-bf16 adamw-bf16-no-master --candidates
 else
 test-emulator test-interpreter test-cuda test-tritons test-formats audit-gate audit-baseline audit-blackwell:
 	@echo "Skipped $@: Triton has wheels for Linux only."
 endif
+
+test-thorough: $(VENV)/.dev
+	$(PYTEST) $(TWO_WORKERS) -m thorough --backend=cpu
+	$(MAKE) --no-print-directory test-emulator PYTEST='$(PYTEST) -m thorough'
 
 test-oldest:
 	$(MAKE) --no-print-directory test-suite VENV=$(VENV)-oldest PINS="'$(OLDEST_TORCH)'"

@@ -177,7 +177,7 @@ def lines_of_ordinary_steps():
 
 
 def beyond_an_ordinary_step(visits):
-    """Each line that an ordinary step does not reach, and one in eight of the others. The slow tests try them all."""
+    """Each line that an ordinary step does not reach, and one in eight of the others. The thorough tests try all."""
     tried = lines_of_ordinary_steps()
     return [(line, visit) for k, (line, visit) in enumerate(last_visits(visits)) if line not in tried or k % 8 == 0]
 
@@ -195,6 +195,12 @@ def test_an_interrupt_at_each_further_line_of_other_calls(build):
 @each_of(ROWS)
 def test_an_interrupt_at_each_further_line_of_other_steps(row):
     check_interrupts(partial(step_of, row), beyond_an_ordinary_step)
+
+
+@pytest.mark.thorough
+@cases("build", CALLS | {str(row): partial(step_of, row) for row in ROWS})
+def test_an_interrupt_at_each_line_of_other_calls(build):
+    check_interrupts(build, last_visits)
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ _ACCESSES = {
 }
 _BULK_ACCESSES = {"UTMALDG": "bulk load", "UTMASTG": "bulk store", "UTMAREDG": "bulk store"}
 
-_MULTIPLY_ADDS = ("FFMA", "FFMA2", "DFMA")
+_MULTIPLY_ADDS = ("FFMA", "FFMA2", "UFFMA", "DFMA")
 # The PTX that may become those. Division and square root are correctly rounded, however they are computed. LLVM makes
 # no float64 `fma` by itself, and the kernels write one only where the product is exact.
 _MAY_FUSE = re.compile(r"(div|rcp|sqrt)\.rn\.|fma\.rn\.f64")

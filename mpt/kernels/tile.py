@@ -106,18 +106,19 @@ def write_state(row: Several, tile: Several, state: Several, g: Lanes, bits: Lan
     values: Several = ()
     noises: Several = ()
     for k in range(SLOTS):
-        noise = halves(noise_for(bits, STATE_NOISE + k), tile)
         if (STATE_DTYPES >> 8 * k) & 255 == Dtype.INT8:
-            values, noises = values + (by_block(inside(state[k], tile)),), noises + (by_block(noise),)
-        else:
-            values, noises = values + (state[k],), noises + (noise,)
+            values = values + (by_block(inside(state[k], tile)),)
+            noises = noises + (by_block(halves(noise_for(bits, STATE_NOISE + k), tile)),)
+        else:  # only to keep the others in their places
+            values, noises = values + (g,), noises + (g,)
     for k in range(SLOTS):
         if (STATE_DTYPES >> 8 * k) & 255 == Dtype.INT8:
             codes, headers = encode(values, noises, by_block(g) == 0.0, k, (CODINGS >> 8 * k) & 255)
             store(row[Row.STATE + k], Dtype.INT8, tile, by_element(codes))
             store_headers(row[Row.STATE + STATE_STREAMS + k], tile, headers)
         else:
-            rounded = narrow_randomly(values[k], (STATE_DTYPES >> 8 * k) & 255, noises[k])
+            noise = halves(noise_for(bits, STATE_NOISE + k), tile)
+            rounded = narrow_randomly(state[k], (STATE_DTYPES >> 8 * k) & 255, noise)
             store(row[Row.STATE + k], (STATE_DTYPES >> 8 * k) & 255, tile, rounded)
 
 

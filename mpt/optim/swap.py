@@ -31,6 +31,9 @@ class Swap:
         shards.wait_for_uploads(weights)
         copies = [partial(shards.local(param).detach().copy_, value) for param, value in weights.items()]
         run_atomically([*copies, torch.clear_autocast_cache, partial(vars(self).update, attributes)])
+        # After `set_post_optim_event`, FSDP2's next all-gather would not wait for these copies.
+        for device in {param.device for param in weights if shards.is_distributed(param) and param.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
 
     def _swap_back(self) -> None:
         if self.training_weights is not None:

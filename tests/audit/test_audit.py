@@ -6,6 +6,7 @@ import inspect
 import json
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -108,6 +109,14 @@ def test_the_old_ptxas_would_fuse_paired_multiplies(tmp_path, monkeypatch, capsy
     monkeypatch.setattr(contraction, "_FIRST_SOUND_PTXAS", (0, 0))
     assert audit(tmp_path, "--target", "sm_100", "--scenario", "adamw-bf16-unchecked")[0] == 1
     assert re.search(rf"{UPDATE}: has \d+ fused multiply-adds on sm_100", capsys.readouterr().err)
+
+
+def test_a_setting_of_tritons_that_prevents_the_remedy_is_named(monkeypatch):
+    monkeypatch.setattr(contraction, "_FIRST_SOUND_PTXAS", (99, 0))
+    monkeypatch.setenv("TRITON_STORE_BINARY_ONLY", "1")
+    binary = SimpleNamespace(metadata=SimpleNamespace(target=standin.TARGETS["sm_100"]))
+    with pytest.warns(UserWarning, match="TRITON_STORE_BINARY_ONLY; unset"):
+        assert contraction.unpaired_ptx_file(binary) is None
 
 
 def test_a_rule_with_many_moments_and_sums_does_not_spill():

@@ -4,7 +4,7 @@ from tests.contracts.table import SAMPLE
 
 
 def pytest_itemcollected(item):
-    """Triton takes seconds to compile a row's kernel. `--backend=emulator -m slow` runs the rest of the table."""
+    """Triton takes seconds to compile a row's kernel. `-m thorough` runs the rest of the table."""
     row = item.callspec.params.get("row") if hasattr(item, "callspec") else None
-    if item.config.getoption("backend") == "emulator" and row and row not in SAMPLE:
-        item.add_marker(pytest.mark.slow)
+    if item.config.getoption("backend") != "cpu" and row and row not in SAMPLE:
+        item.add_marker(pytest.mark.thorough)

@@ -60,8 +60,8 @@ class Row(NamedTuple):
 
 FEATURES = Row(tuple(RULES), ENTRIES, tuple(WEIGHTS), tuple(STATES), (False, True))
 
-# Every feature once, mostly with kernels that other tests compile anyway. Where a row is expensive (on the emulator,
-# on two ranks) these always run, and the others are slow tests.
+# Every feature once, mostly with kernels that other tests compile anyway. Where a row is expensive (with Triton,
+# on two ranks) these always run, and the others are marked `thorough`.
 SAMPLE = [
     Row("SGD", "step", "bf16-split", "fp32", False),
     Row("Adam", "step", "fp16-full", "fp32", True),
@@ -113,9 +113,9 @@ def find(rule, entry):
     return next(row for row in TABLE if (row.rule, row.entry) == (rule, entry))
 
 
-def each_of(rows, *, slow_unless_in=TABLE):
+def each_of(rows, *, thorough_unless_in=TABLE):
     """Parametrizes a test over `row`."""
-    marks = {row: () if row in slow_unless_in else pytest.mark.slow for row in rows}
+    marks = {row: () if row in thorough_unless_in else pytest.mark.thorough for row in rows}
     return pytest.mark.parametrize("row", [pytest.param(row, id=str(row), marks=marks[row]) for row in rows])
 
 

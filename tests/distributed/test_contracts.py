@@ -9,7 +9,7 @@ from tests.contracts.table import SAMPLE, TABLE, each_of
 from tests.distributed.helpers import assert_ranks_agree, line, on_ranks
 
 # A context holds plain tensors only.
-each_row = each_of([row for row in TABLE if row.entry != "Context"], slow_unless_in=SAMPLE)
+each_row = each_of([row for row in TABLE if row.entry != "Context"], thorough_unless_in=SAMPLE)
 
 
 def sharded(row):

@@ -32,11 +32,14 @@ def draws(device, dtype, count, seed):
 class Loop:
     """A training loop. Two that are made alike give the same bits."""
 
-    def __init__(self, device, dtype=BF16, *, scaler=None, schedule=None, tensor_lr=False, **options):
+    def __init__(self, device, dtype=BF16, *, scaler=None, schedule=None, tensor_lr=False, muon=False, **options):
         self.params = [torch.nn.Parameter(values) for values in draws(device, dtype, 1, seed=0)[0]]
         self.batches = draws(device, dtype, STEPS + 1, seed=1)
         lr = torch.tensor(0.01, device=device) if tensor_lr else 0.01
-        self.opt = mpt.AdamW(self.params, lr=lr, **{"max_grad_norm": 1.0, **options})
+        if muon:  # on matrices of one row
+            self.params = [torch.nn.Parameter(p.detach()[None]) for p in self.params]
+            self.batches = [[grad[None] for grad in grads] for grads in self.batches]
+        self.opt = (mpt.Muon if muon else mpt.AdamW)(self.params, lr=lr, **{"max_grad_norm": 1.0, **options})
         self.scaler = scaler and scaler(device.type, init_scale=4.0, growth_interval=3)
         self.schedule = schedule and schedule(self.opt)
         self.one = torch.ones((), device=device)
@@ -88,6 +91,8 @@ each_loop = cases(
     {
         "plain": {},
         "one pass": {"dtype": FP32, "max_grad_norm": None, "skip_nonfinite": False},
+        "8 bits and an average": {"state_dtype": torch.int8, "ema_decay": 0.5},
+        "muon": {"muon": True},
         "scaler": {"dtype": FP16, "scaler": mpt.LossScaler},
         "scheduler": {"schedule": one_cycle},
         "scheduled tensor lr": {"tensor_lr": True, "schedule": lambda opt: lr_scheduler.ExponentialLR(opt, 0.9)},

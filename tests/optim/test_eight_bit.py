@@ -205,3 +205,13 @@ def test_an_offloader_that_replaces_every_value_changes_no_bit(row, offload):
             for key, value in state.items():
                 state[key] = offload(value)
     assert_same_bits(run.snapshot(), undisturbed.snapshot())
+
+
+def test_recording_a_stream_reaches_the_codes_and_writes_none(monkeypatch):
+    opt, recorded = start(), []
+    train(opt, 1, 2)
+    state, before = opt.state[weights(opt)[3]], snapshot(opt)
+    monkeypatch.setattr(type(state["exp_avg_codes"]), "record_stream", lambda tensor, _: recorded.append(id(tensor)))
+    state["exp_avg"].record_stream(None)
+    assert set(recorded) == {id(value) for key, value in state.items() if key.endswith(("_codes", "_headers"))}
+    assert_same_bits(snapshot(opt), before)

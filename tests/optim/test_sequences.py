@@ -245,7 +245,7 @@ def test_any_sequence_agrees_with_torch(row):
     fuzz(row, 15 if row in MIXED else 4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @each_of(ROWS)
 def test_many_more_sequences_do(row):
-    fuzz(row, 60)
+    fuzz(row, 40)

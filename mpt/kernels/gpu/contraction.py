@@ -7,6 +7,7 @@ single multiplies alone, so there a kernel is assembled again, from PTX in which
 
 import hashlib
 import re
+import warnings
 from typing import Any
 
 import triton
@@ -28,6 +29,13 @@ def unpaired_ptx_file(binary: Any) -> str | None:
         return None
     version = triton.backends.nvidia.compiler.get_ptxas(target.arch).version
     if tuple(map(int, version.split("."))) >= _FIRST_SOUND_PTXAS:
+        return None
+    if triton.knobs.compilation.override or triton.knobs.compilation.store_binary_only:
+        warnings.warn(
+            f"ptxas {version} fuses multiplies and adds, so replicas may drift apart, and mpt cannot prevent that under "
+            "TRITON_KERNEL_OVERRIDE or TRITON_STORE_BINARY_ONLY; unset them, or upgrade to Triton 3.7",
+            stacklevel=1,
+        )
         return None
     ptx, count = _PAIRED_MULTIPLY.subn(_TWO_MULTIPLIES, binary.asm["ptx"])
     # Triton keys its cache by this file's path and not by its content, so the path is a hash of the content.

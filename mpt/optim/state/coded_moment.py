@@ -70,7 +70,8 @@ class CodedMoment(torch.Tensor):
         if func is _aten.detach.default:
             return CodedMoment(self.codes, self.moment, self.owner, self.as_view)
         if func is _aten._to_copy.default and kwargs.get("device") and kwargs.get("dtype") in (None, self.dtype):
-            codes = self.codes.part(self.moment, lambda tensor: tensor.to(kwargs["device"], copy=True))
+            move = {key: kwargs[key] for key in ("device", "non_blocking") if key in kwargs}
+            codes = self.codes.part(self.moment, lambda tensor: tensor.to(**move, copy=True))
             return CodedMoment(codes, self.moment, None, self.as_view)
         if not func.is_view:
             return None
@@ -88,6 +89,11 @@ class CodedMoment(torch.Tensor):
             super().__setattr__(name, value)
         elif not isinstance(value, CodedMoment):  # else it is being moved, and its codes move under their own keys
             self.copy_(value)
+
+    def record_stream(self, stream: Any) -> None:  # type: ignore[override]
+        """torch declares it to write, so it would encode."""
+        for tensor in tree_leaves(dict(self.codes.tensors)):
+            tensor.record_stream(stream)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.decoded().__reduce_ex__(protocol)

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 
 from mpt.engine.distributed import shards
+from mpt.kernels import eager
 from mpt.optim.groups import GroupSpec
 from mpt.optim.state import tensors
 from mpt.optim.state.formats import Values
 
 
 def fingerprint(group: GroupSpec, values: Values) -> torch.Tensor | None:
+    """The sum of the values' bits as integers, which is the same in any order and on any device."""
     found = [shards.local(values.get(name)) for name in group.format.from_weight]
     if not found or not all(torch.is_tensor(each) and each.dtype == torch.float32 for each in found):
         return None
-    return torch.stack([total for each in found for total in (each.sum(), torch.linalg.vector_norm(each))])
+    return torch.stack([part.view(torch.int32).sum() for each in found for (part,) in eager.pieces(each)]).sum()
 
 
 def is_unedited(group: GroupSpec, values: Values) -> bool:
