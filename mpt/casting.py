@@ -214,8 +214,7 @@ def _masters(
             f"optimizer must be an mpt optimizer such as mpt.AdamW, got {kind.__module__}.{kind.__name__}; "
             "other optimizers keep no masters, so wrap them in mpt.MasterOptimizer or leave the argument out"
         )
-    optimizer._swap.check_not_swapped()
-    optimizer._swap.undo_loaded_swap()
+    optimizer._swap.require_training_weights()
     masters, refs = optimizer._masters(), list(param_refs(optimizer.param_groups))
     if not any(ref.param in casts for ref in refs):
         raise ValueError(

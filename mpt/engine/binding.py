@@ -60,6 +60,7 @@ class PreparedCall(NamedTuple):
     queue: Queue
     outputs: list[torch.Tensor]
     copies: Sequence[torch.Tensor] = ()  # kept alive for the queue's kernels
+    operands: Operands | None = None  # kept alive, since some may be temporaries too
 
     def run(self, *then: Launch) -> "PreparedCall":
         """Runs the launches and `then` as one queue, so that an interrupt cannot separate them."""
@@ -179,7 +180,7 @@ class Binding:
         if bound.needs_copies:
             call = self._prepare_through_copies(operands, settings, stages)
         else:
-            call = PreparedCall(self.plan, self.plan.prepare(bound.rows, settings, stages), [])
+            call = PreparedCall(self.plan, self.plan.prepare(bound.rows, settings, stages), [], (), operands)
         active = bound.columns[Row.GRAD].present
         for key in self._roles.written:
             tensors = operands[key].tensors
@@ -214,7 +215,7 @@ class Binding:
         queue = self.plan.prepare(self._rows(addresses), settings, stages)
         if copy_back:
             queue = Queue([*queue.launches, Launch(HOST, tuple(copy_back), native=True)])
-        return PreparedCall(self.plan, queue, outputs, copies)
+        return PreparedCall(self.plan, queue, outputs, copies, operands)
 
 
 def _present(operand: Operand, column: Column) -> Operand:

@@ -33,7 +33,7 @@ class Entry(NamedTuple):
     units: UnitShape = UnitShape()  # if it is clipped by units
     replication: Replication = Replication()
     noise: int = 0  # see `Row.NOISE`
-    facts: tuple[int, float, bool] = (0, 1.0, False)  # see `Fact`
+    facts: tuple[int, float] = (0, 1.0)  # see `Fact`
     batch: int | None = None  # if its rule has matrix passes: its number among the plan's `Batches`
 
     def dtype(self, column: int) -> torch.dtype:

@@ -107,6 +107,9 @@ class Batches:
     def __len__(self) -> int:
         return len(self._batches)
 
+    def is_sharded(self, number: int) -> bool:
+        return shards.is_distributed(self._batches[number].like.param)
+
     def claim_workspace(self) -> None:
         needs: dict[tuple[type, torch.device], tuple[int, MatrixFunction]] = {}
         for batch in self._batches:

@@ -184,10 +184,16 @@ class Plan:
 
     def _reduce_pass(self, batch: int | None, index: int) -> Iterator[Launch]:
         """Leaves the rules' sums up to this pass, over whole tensors, in each device's `Tables.sums`."""
+        # A batch of plain tensors may exist on this rank alone, so it makes no collective, and keeps the shards' sums.
+        is_local = self._has_shards and batch is not None and not self._batches.is_sharded(batch)  # type: ignore[union-attr]
         for part, segments in zip(self.parts, self._segments, strict=True):
             yield from (part.backend.reduce(part.tables, *each) for each in part.passes_of(batch, index))
-            yield part.backend.sum_segments(part.tables.reduced, segments, part.rule_sums[0], part.rule_sums[1])
-        if self._has_shards:
+            sums, faults = torch.empty_like(part.rule_sums) if is_local else part.rule_sums
+            yield part.backend.sum_segments(part.tables.reduced, segments, sums, faults)
+            if is_local:
+                is_plain = self._reductions.is_plain.to(part.device)  # type: ignore[union-attr]
+                yield _on_host(partial(torch.where, is_plain, sums, part.tables.sums, out=part.tables.sums))
+        if self._has_shards and not is_local:
             yield _on_host(self._reduce_shards)
 
     def _reduce_shards(self) -> None:

@@ -11,7 +11,7 @@ import torch
 
 
 class Extent(IntEnum):
-    """What a slot has one value for. Kernels stream ELEMENT slots; the step count is a TENSOR one."""
+    """What a slot has one value for. Rules have ELEMENT slots only, so far; the step count is a TENSOR one."""
 
     ELEMENT = 0
     ROW = 1
@@ -39,7 +39,9 @@ class Coding(IntEnum):
 class Slot(NamedTuple):
     name: str
     narrowest: int = Coding.FP32  # the coding with the fewest bits that is sound for it; see `compiler.codings`
-    starts_from_weight: bool = False  # otherwise from zero
+    # Otherwise it starts from zero. State may be made long before the first step, and the weight be loaded in between.
+    # So such a slot is allocated as NaN, and an update reads the weight wherever it finds one.
+    starts_from_weight: bool = False
     extent: Extent = Extent.ELEMENT
 
     def coding(self, state_dtype: torch.dtype) -> int:

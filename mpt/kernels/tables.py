@@ -34,12 +34,12 @@ class Row(IntEnum):
     SUMS = 9  # where its reductions' results begin in `Tables.sums`
     FACTS = 10  # the first of its `Fact`s
     # The rest are addresses.
-    GRAD = 13
-    WEIGHT = 14  # what an update writes
-    REFERENCE = 15  # what adaptive clipping measures against
-    MASTER = 16  # a remainder or a full fp32 copy
-    STEP = 17  # an fp32 count, or 0 for none
-    STATE = 18  # the first of the rule's slots; see `UpdateSpec.state_streams` and `headers` for what follows
+    GRAD = 12
+    WEIGHT = 13  # what an update writes
+    REFERENCE = 14  # what adaptive clipping measures against
+    MASTER = 15  # a remainder or a full fp32 copy
+    STEP = 16  # an fp32 count, or 0 for none
+    STATE = 17  # the first of the rule's slots; see `UpdateSpec.state_streams` and `headers` for what follows
 
 
 class Fact(IntEnum):
@@ -47,8 +47,7 @@ class Fact(IntEnum):
 
     NUMEL = 0  # over all its shards
     GAIN = 1  # the bits of a float64: `MatrixFunction.gain` for its shape
-    IS_SEEDED = 2  # its slots that start from the weight hold only mpt's early copy of it, which may be out of date
-    COUNT = 3
+    COUNT = 2
 
 
 class Coef(IntEnum):

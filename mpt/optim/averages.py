@@ -11,7 +11,7 @@ from mpt.engine.distributed import shards
 from mpt.kernels.slots import Slot
 from mpt.optim.groups import Group, ParamRef, param_refs
 from mpt.optim.masters import Masters
-from mpt.optim.state.seeds import is_seeded
+from mpt.optim.swap import or_else
 
 SLOT = Slot("ema", starts_from_weight=True)
 
@@ -36,27 +36,27 @@ def decay_of(group: Group) -> float | None:
     return float(decay)
 
 
-def started(masters: Masters) -> dict[torch.Tensor, torch.Tensor]:
-    """This rank's shards of those that a step or the user has started, by parameter. Waits for the device."""
+def reader(masters: Masters) -> Callable[[ParamRef], torch.Tensor]:
+    """It gives a copy of a parameter's average, with the master wherever that has not started."""
+    averages = stored(masters)
+
+    def read(ref: ParamRef) -> torch.Tensor:
+        master = masters.get(ref)
+        if ref.param not in averages:
+            return master
+        return shards.wrapped_like(or_else(averages[ref.param], shards.local(master)), ref.param)
+
+    return read
+
+
+def stored(masters: Masters) -> dict[torch.Tensor, torch.Tensor]:
+    """By parameter, this rank's shards."""
     if not any(SLOT in masters.spec_of(index).rule.slots for index in range(len(masters.groups))):
         raise RuntimeError("this optimizer keeps no averages; give it, or one of its groups, an ema_decay")
     found = {}
     for ref in param_refs(masters.groups):
-        group, values = masters.spec_of(ref.group), masters.state.get(ref.param, {})
-        if SLOT in group.rule.slots and values.get(SLOT.name) is not None:
+        average = masters.state.get(ref.param, {}).get(SLOT.name)
+        if SLOT in masters.spec_of(ref.group).rule.slots and average is not None:
             ref.check()
-            if not is_seeded(group, values) or float(values.get("step", 0)):
-                found[ref.param] = ref.shard_of(SLOT.name, values[SLOT.name])
+            found[ref.param] = ref.shard_of(SLOT.name, average)
     return found
-
-
-def reader(masters: Masters) -> Callable[[ParamRef], torch.Tensor]:
-    """It gives a copy of a parameter's average, or of its master where there is none."""
-    averages = started(masters)
-
-    def read(ref: ParamRef) -> torch.Tensor:
-        if ref.param not in averages:
-            return masters.get(ref)
-        return shards.wrapped_like(averages[ref.param].to(ref.weight.device, torch.float32, copy=True), ref.param)
-
-    return read

@@ -61,6 +61,7 @@ class InBackward:
         self._stepper, self._swap = stepper, swap
         self._without_ddp: ParamList | None = None  # the last that was found to be
         self._stepped: ParamList | None = None  # by a block that no `step()` has followed yet
+        self._is_within_step = False
         self._done: dict[int, StepStatus] = {}  # in the open block, by the parameter's index
         self._streams: dict[torch.device, torch.cuda.Stream] = {}  # of each device's last update there
 
@@ -81,6 +82,17 @@ class InBackward:
                 "in_backward() has begun to update the weights, so they cannot be swapped; "
                 "use ema_weights() before backward(), or after that block"
             )
+
+    def within_step(self, closure: Callable[[], Any]) -> Any:
+        try:
+            self._is_within_step = True
+            return closure()
+        finally:
+            self._is_within_step = False
+
+    def hooks(self, optimizer: torch.optim.Optimizer) -> contextlib.AbstractContextManager[None]:
+        """Runs the step hooks around a block, unless it is in the closure of a `step()` that runs them."""
+        return contextlib.nullcontext() if self._is_within_step else frameworks.step_hooks(optimizer)
 
     def has_taken_step(self) -> bool:
         """Whether a `step()` now would only repeat the last block, as a trainer's does that knows nothing of it.

@@ -212,7 +212,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def master_weights(self, p: torch.Tensor) -> torch.Tensor:
         """A copy of the parameter's fp32 value."""
-        self._swap.check_not_swapped()
+        self._swap.require_training_weights(of=p)
         return self._masters().get(self._index.find(self.param_groups, p))
 
     def set_master_weights(self, p: torch.Tensor, value: torch.Tensor) -> None:
@@ -223,8 +223,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """`model.state_dict()`, with copies of the optimized weights in full fp32, or with `ema` of their averages.
         DTensors stay DTensors."""
         if not ema:
-            self._swap.check_not_swapped()
-        self._swap.undo_loaded_swap()
+            self._swap.require_training_weights()
         masters = self._masters()
         return masters.state_dict(model, averages.reader(masters) if ema else masters.get)
 

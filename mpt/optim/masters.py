@@ -58,8 +58,7 @@ class Masters(NamedTuple):
             _check_value(value, ref.param, ref.name)
             values = self.state.get(ref.param, {})
             if ref.param.dtype != torch.float32 or values.keys() & master_bits.FIELDS.keys():
-                spec = state_spec(ref, self.spec_of(ref.group))
-                specs[ref.position] = spec.without_unstarted(values) if "step" in values else spec
+                specs[ref.position] = state_spec(ref, self.spec_of(ref.group))
         if specs and not self.state:
             # Distributed checkpointing loads only the keys that a non-empty state has: so all, or none.
             specs = self._missing() | specs

@@ -1,6 +1,7 @@
 """An optimizer from an update rule: torch's protocol around the stepper."""
 
 import contextlib
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -127,7 +128,7 @@ class Optimizer(FusedOptimizer):
         loss = None
         if closure is not None:
             with torch.enable_grad():
-                loss = closure()
+                loss = self._backward.within_step(closure)
         if not self._backward.has_taken_step():
             self._step(grad_norm)
         self._backward.forget_step()
@@ -151,7 +152,7 @@ class Optimizer(FusedOptimizer):
         updated as soon as its gradient is whole, and the gradient is then freed. See docs/modes.md."""
         self = self._unwrapped()
         self._backward.check(self)
-        with frameworks.step_hooks(self):
+        with self._backward.hooks(self):
             specs, groups = self._read(self.param_groups)
             params = self._stepper.parameters(self.param_groups, specs, self.state)
             with self._backward.updating(params, lambda: self.state, groups, bool(self.skip_nonfinite)):
@@ -163,7 +164,7 @@ class Optimizer(FusedOptimizer):
     def ema_weights(self) -> contextlib.AbstractContextManager[None]:
         """Within this block the model holds the averages. After it, also on an exception, every bit is back."""
         self._swap.check_not_swapped()
-        return self._swapped(lambda: averages.started(self._masters()))
+        return self._swapped(lambda: averages.stored(self._masters()))
 
     @contextlib.contextmanager
     def _swapped(self, weights: Callable[[], Weights]) -> Iterator[None]:
@@ -206,7 +207,7 @@ class Optimizer(FusedOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._swap.undo_loaded_swap()
         state = {**super().__getstate__(), **checkpoint.pickled(self.state)}
-        return state | {"_training_weights": self._swap.training_weights}
+        return state | {"_training_weights": _InCopy(self._swap.training_weights or {})}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -215,9 +216,22 @@ class Optimizer(FusedOptimizer):
             status = {**tensors, "has_norm": state.pop("_has_norm"), "alarms_seen": ledger._alarms_seen}
             state.update(_status=status, _shard_group=None, _skip_grad_norm=None)
         if not isinstance(state.get("state", State(dict)), State):
-            state["state"] = checkpoint.unpickled(state["state"], state.pop("_pending_masters", ()))
-        training_weights = state.pop("_training_weights", None) or {}
+            state["state"] = checkpoint.unpickled(state["state"], state.pop("_pending_masters", None))
+        training_weights = state.pop("_training_weights", None)
         super().__setstate__(state)
-        key = averages.SLOT.name
-        swapped = {p: shards.local(self.state[p][key]) for p in training_weights if key in self.state[p]}
-        self._swap.resume(training_weights, swapped)
+        self._swap.forget_loaded(unless_in=self.state)
+        if training_weights:
+            found = {p: shards.local(self.state[p].get(averages.SLOT.name)) for p in training_weights}
+            swapped = {param: average for param, average in found.items() if average is not None}
+            self._swap.resume(training_weights, swapped, now=not isinstance(training_weights, _InCopy))
+
+
+class _InCopy(dict[torch.Tensor, torch.Tensor]):
+    """Training weights that a pickle puts back at once, and a copy only when it trains: a copy of a model that holds
+    its optimizer is mostly made for the weights that it has at that moment."""
+
+    def __deepcopy__(self, memo: Any) -> "_InCopy":
+        return _InCopy(copy.deepcopy(dict(self), memo))
+
+    def __reduce__(self) -> Any:
+        return dict, (list(self.items()),)

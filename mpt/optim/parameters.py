@@ -137,7 +137,7 @@ class BoundParameters:
             batches = Batches(list(map(_matrices, specs)), params.scratch)
         change, groups = materialize(specs, state, bound_grads), {group: k for k, group in enumerate(self._groups)}
         entries = [
-            self._entry(row, spec, bound_grads[row], change.seeded[row])._replace(
+            self._entry(row, spec, bound_grads[row])._replace(
                 position=(position := positions[spec.ref.position]),
                 group=groups[spec.ref.group],
                 replication=replications[position],
@@ -158,7 +158,7 @@ class BoundParameters:
         self._watch = Watch(state, specs)
         return operands
 
-    def _entry(self, row: int, state: StateSpec, grad: torch.Tensor | None, is_seeded: bool) -> Entry:
+    def _entry(self, row: int, state: StateSpec, grad: torch.Tensor | None) -> Entry:
         ref, param, group, clamps = state.ref, state.ref.param, state.group, self._list.clamps
         weight = DTYPES[(self._working[row] if self._working else param).dtype]
         grad_dtype = DTYPES.get(param.grad_dtype if grad is None else grad.dtype, weight)  # type: ignore[arg-type]
@@ -172,7 +172,7 @@ class BoundParameters:
             ref.position,
             units=cut_into_units(param) if group.by_units else UnitShape(),
             noise=self._list.noise(self._indices[row]),
-            facts=(param.numel(), gain, is_seeded),
+            facts=(param.numel(), gain),
         )
 
     def _name(self, row: int) -> str:

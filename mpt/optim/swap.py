@@ -5,17 +5,41 @@ Only the weights are swapped. What their masters keep beside them is valid again
 
 import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import torch
 
 from mpt.engine.distributed import shards
 from mpt.kernels.launches import always_undone, run_atomically
 from mpt.optim import frameworks
+from mpt.optim.state.tensors import States
 
 Weights = Mapping[torch.Tensor, torch.Tensor]  # by parameter, this rank's shards
+
+
+def or_else(value: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Like `weight`, which stands in wherever the value has not started."""
+    value = value.to(weight)
+    return torch.where(value.isnan(), weight, value)
+
+
+def _write(weights: Weights) -> None:
+    with _writing(weights):
+        run_atomically([partial(shards.local(param).detach().copy_, value) for param, value in weights.items()])
+
+
+@contextlib.contextmanager
+def _writing(params: Collection[torch.Tensor]) -> Iterator[None]:
+    """So that no copy of the old weights stays in use, and none is made of half the new ones."""
+    for module in frameworks.fsdp_modules(params):  # after a forward pass alone, they may hold gathered weights
+        module.reshard()
+    shards.wait_for_uploads(params)
+    yield
+    torch.clear_autocast_cache()
+    # After `set_post_optim_event`, FSDP2's next all-gather would not wait for these copies.
+    for device in {param.device for param in params if shards.is_distributed(param) and param.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
 
 
 class Swap:
@@ -24,56 +48,68 @@ class Swap:
         # From a checkpoint that was saved meanwhile, until the next update: those, and the others.
         self._loaded: tuple[Weights, Weights] | None = None
 
-    def _write(self, weights: Weights, **attributes: Any) -> None:
-        """Together with the attributes, and so that no copy of the old weights stays in use."""
-        for module in frameworks.fsdp_modules(weights):  # after a forward pass alone, they may hold gathered weights
-            module.reshard()
-        shards.wait_for_uploads(weights)
-        copies = [partial(shards.local(param).detach().copy_, value) for param, value in weights.items()]
-        run_atomically([*copies, torch.clear_autocast_cache, partial(vars(self).update, attributes)])
-        # After `set_post_optim_event`, FSDP2's next all-gather would not wait for these copies.
-        for device in {param.device for param in weights if shards.is_distributed(param) and param.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
-
     def _swap_back(self) -> None:
         if self.training_weights is not None:
-            self._write(self.training_weights, training_weights=None)
+            _write(self.training_weights)
+            self.training_weights = None
 
-    def swapped(self, weights: Weights) -> contextlib.AbstractContextManager[None]:
-        self.check_not_swapped()
-        self.undo_loaded_swap()
-        kept = {param: shards.local(param).detach().clone() for param in weights}
-        return always_undone(partial(self._write, weights, training_weights=kept), self._swap_back)
+    def swapped(self, others: Weights) -> contextlib.AbstractContextManager[None]:
+        """Where one of the `others` is NaN, because it has not started, the weight stays."""
+        self.require_training_weights()
+
+        def swap_in() -> None:
+            self.training_weights = kept = {param: shards.local(param).detach().clone() for param in others}
+            with _writing(others):
+                for param, other in others.items():
+                    shards.local(param).detach().copy_(or_else(other, kept[param]))
+
+        return always_undone(swap_in, self._swap_back)
 
     def check_not_swapped(self) -> None:
         if self.training_weights is not None:
             raise RuntimeError("the model holds the averages in place of its weights; do this outside ema_weights()")
 
-    def resume(self, training_weights: Weights, swapped: Weights) -> None:
-        """From a checkpoint. If it was saved during a swap, the model's part holds the `swapped` weights."""
-        self._write(training_weights, _loaded=(training_weights, swapped) if training_weights else None)
+    def resume(self, training_weights: Weights, swapped: Weights, now: bool) -> None:
+        """From a checkpoint or a copy that was made during a swap, so that its model holds the `swapped` weights."""
+        self._loaded = training_weights, swapped
+        if now:
+            _write(training_weights)
+
+    def forget_loaded(self, unless_in: States) -> None:
+        """After another checkpoint. One that hands the same state back is only a round trip."""
+        live = (id(shards.local(value)) for entry in unless_in.values() for value in entry.values())
+        if self._loaded and not set(live).issuperset(map(id, self._loaded[1].values())):
+            self._loaded = None
+
+    def require_training_weights(self, of: torch.Tensor | None = None) -> None:
+        """Before anything takes the model's weights, or just that one, for those that are trained."""
+        self.check_not_swapped()
+        self.undo_loaded_swap(of)
 
     def before_update(self) -> None:
         if self.training_weights is not None or self._loaded:
-            self.check_not_swapped()
-            self.undo_loaded_swap()
+            self.require_training_weights()
             self._loaded = None
 
-    def undo_loaded_swap(self) -> None:
+    def undo_loaded_swap(self, if_it_reached: torch.Tensor | None = None) -> None:
         """If the model's part of such a checkpoint was loaded last."""
         if not self._loaded or self.training_weights is not None:
             return
         training, swapped = self._loaded
 
-        def holds(param: torch.Tensor, value: torch.Tensor) -> bool:
+        def is_overwritten(param: torch.Tensor) -> bool:
             weight = shards.local(param).detach()
-            return torch.equal(weight, value.to(training[param].dtype).to(weight))
+            trained = training[param].to(weight.device)
+            other = or_else(swapped[param], trained).to(weight.dtype)
+            return torch.equal(weight, other) and not torch.equal(weight, trained.to(weight.dtype))
 
-        if overwritten := {p: training[p] for p in swapped if holds(p, swapped[p]) and not holds(p, training[p])}:
-            self._write(overwritten, _loaded=None)
+        if if_it_reached is not None and not (if_it_reached in swapped and is_overwritten(if_it_reached)):
+            return
+        if overwritten := {param: training[param] for param in filter(is_overwritten, swapped)}:
+            _write(overwritten)
             warnings.warn(
-                "this checkpoint was saved within ema_weights(), and loading the model after the optimizer has put the "
-                "averages in place of the training weights. Those are back now, but any gradient so far was taken at "
-                "the averages; load the model first, or save outside that block",
+                "this optimizer was saved or copied within ema_weights(), and its model held the averages in place of "
+                "the training weights. Those are back now, but any gradient so far was taken at the averages; load the "
+                "model first, or save outside that block",
                 stacklevel=2,
             )

@@ -21,6 +21,7 @@ from mpt.optim.base import FusedOptimizer
 from mpt.optim.groups import Group, GroupSpec, ParamRef, param_refs
 from mpt.optim.masters import Masters
 from mpt.optim.state import checkpoint, master_bits
+from mpt.optim.state.allocation import refuse_training_weight
 from mpt.optim.state.tensors import State, States
 from mpt.optim.stepper import Stepper
 
@@ -278,7 +279,8 @@ class MasterOptimizer(FusedOptimizer):
         keys = checkpoint.saved_keys(self.param_groups, state_dict)
         state, saved = dict(state_dict["state"]), []
         for ref in param_refs(self.param_groups):
-            if "master" in (entry := state.get(keys[ref.position], {})):
+            refuse_training_weight(ref, self._read_group({})[0], entry := state.get(keys[ref.position], {}))
+            if "master" in entry:
                 if not checkpoint.is_gap(entry["master"]):
                     ref.check_state("master", entry["master"])
                     saved.append((ref, entry["master"]))

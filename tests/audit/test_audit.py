@@ -204,7 +204,7 @@ def test_a_second_stream_and_a_general_order_have_their_own_instruction_limits(s
 def test_second_readings_tile_shapes_and_kernels_that_only_write_are_read():
     names = ("norm-3-bf16", "clip-adaptive-bf16", "zero-bf16")
     reading = survey.survey("sm_90", {name: scenarios.SCENARIOS[name] for name in names})
-    assert not limits.broken(reading)
+    assert list(limits.broken({"sm_90": reading})) == []
     paths_of = {name: kernel.paths for name, kernel in reading.kernels.items()}
     assert paths_of["measure_powers_bf16"]["aligned"].instructions_per_element > 30  # finding the peak takes 6
     beside_misaligned = paths_of["measure_units_bf16_bf16"]["misaligned"]
@@ -214,7 +214,7 @@ def test_second_readings_tile_shapes_and_kernels_that_only_write_are_read():
 
 def test_8_bit_moments_are_read_apart_from_the_16_bit_streams():
     reading = survey.survey("sm_90", {"adamw": scenarios.SCENARIOS["adamw-bf16-int8-moments"]})
-    assert not limits.broken(reading)
+    assert list(limits.broken({"sm_90": reading})) == []
     found = reading.kernels["update_adam_bf16_bf16_split_int8state"].paths
     assert [(path.half_bits, path.byte_bits) for path in found.values()] == [(128, 64)] * 2
 
@@ -241,8 +241,11 @@ def test_the_scenarios_reach_every_rule_and_format(monkeypatch):
         (mpt.Adam, {"amsgrad": True}),
         (mpt.SGD, {"momentum": 0.9}),
         (mpt.RMSprop, {"momentum": 0.9, "centered": True}),
+        (mpt.Adam, {"ema_decay": 0.9}),
+        (mpt.Adam, {"ema_decay": 0.9, "amsgrad": True}),
+        (mpt.Muon, {"ema_decay": 0.9}),
     ]
-    expected = {rule_of(kind) for kind in built_in} | {rule_of(kind, **own) for kind, own in options}
+    expected = {rule_of(kind) for kind in built_in} | {rule_of(kind, **given) for kind, given in options}
     expected |= {rule for name, rule in vars(rules).items() if isinstance(rule, Rule) and not name.startswith("_")}
     assert {v.rule for v in updates} == expected
     assert {v.grad for v in updates} == {v.weight for v in updates} == set(DTYPES.values())

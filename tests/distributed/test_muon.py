@@ -11,6 +11,7 @@ from torch.distributed.tensor import Shard
 
 import mpt
 from mpt.engine import matrices
+from mpt.engine.newton_schulz import NewtonSchulz
 from tests.distributed.helpers import (
     Collectives,
     gathered,
@@ -61,13 +62,13 @@ def step_beside_one_process(shapes, dim, **options):
         twin.grad = torch.randn_like(twin)
         p.grad = spread(twin.grad, line(), Shard(dim))
     opt, reference = (mpt.Muon([{"params": own, **options}], lr=0.05) for own in (params, wholes))
-    iterate, seen = matrices.NewtonSchulz._iterate, []
+    iterate, seen = NewtonSchulz.apply_, []
 
-    def watched(self, x):
-        seen.extend(str(matrix.tolist()) for matrix in x)
-        return iterate(self, x)
+    def watched(self, x, shape, workspace):
+        seen.extend(str(matrix.tolist()) for matrix in x.reshape(-1, *shape))
+        return iterate(self, x, shape, workspace)
 
-    with mock.patch.object(matrices.NewtonSchulz, "_iterate", watched):
+    with mock.patch.object(NewtonSchulz, "apply_", watched):
         with rank_zero_first():
             reference.step()
         count = len(seen)
@@ -111,3 +112,19 @@ def test_a_rule_built_on_muons_does_on_shards_what_it_does_on_plain_tensors(rank
 
     params = [nn.Parameter(cut(torch.randn(shape))) for shape in ((13, 20), (13, 20), (1, 7))]
     assert_steps_as_on_plain_tensors(kind(params, lr=0.1), cut, whole)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", MUON_VARIANTS)
+def test_a_plain_matrix_that_only_one_rank_trains_makes_no_collective(ranks, kind):
+    """It is the larger, so its batch comes first, and must leave the sums of the shards as they are."""
+
+    def stepped(with_plain):
+        torch.manual_seed(0)
+        start, grad, plain = torch.randn(13, 20), torch.randn(13, 20), nn.Parameter(torch.randn(30, 20))
+        sharded = nn.Parameter(spread(start, line(), Shard(0)))
+        sharded.grad, plain.grad = spread(grad, line(), Shard(0)), torch.ones_like(plain) if with_plain else None
+        kind([plain, sharded], lr=0.1).step()
+        return whole(sharded)
+
+    assert torch.equal(stepped(with_plain=dist.get_rank() == 0), stepped(with_plain=False))

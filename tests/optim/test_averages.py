@@ -1,5 +1,7 @@
 """`ema_decay`: the average within the update, and the ways to read it."""
 
+import copy
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -212,12 +214,30 @@ def test_one_that_the_user_set_before_the_first_step_is_kept(how):
     assert_ulps(opt.state[p]["ema"], 4.6, 1)
 
 
-def test_an_offloader_does_not_make_the_start_of_an_average_final():
+def offloaded(pair):
+    model, opt = pair
+    opt.state[model.weight] = {key: value.clone() for key, value in opt.state[model.weight].items()}
+    return pair
+
+
+@cases(
+    "copy_state", {"offloader": offloaded, "deepcopy": copy.deepcopy, "pickle": lambda x: pickle.loads(pickle.dumps(x))}
+)
+def test_state_may_be_copied_before_the_weights_are_loaded(copy_state):
     model = torch.nn.Linear(4, 4, bias=False)
     opt = mpt.AdamW(model.parameters(), lr=0.0, ema_decay=0.75)
-    mpt.cast_model(model, BF16, optimizer=opt)
-    model.load_state_dict({"weight": torch.zeros(4, 4)})
-    state = opt.state[model.weight]
-    state.update({key: value.clone() for key, value in state.items()})
+    model, opt = copy_state((mpt.cast_model(model, BF16, optimizer=opt), opt))
+    model.load_state_dict({"weight": torch.full((4, 4), 7.0)})
     train(opt, 0)
-    assert_equal(state["ema"], 0.0)
+    assert_equal(model.weight, 7.0)
+    assert_equal(opt.state[model.weight]["ema"], opt.master_weights(model.weight))
+
+
+def test_an_earlier_releases_copy_of_the_weight_is_ignored_until_a_step_has_counted():
+    model, opt = averaged()
+    skip_a_step(opt)
+    saved = through_a_file(opt.state_dict())
+    for state in saved["state"].values():
+        state["ema"].fill_(9.0)
+    opt.load_state_dict(saved)
+    assert_averages(model, opt, train_beside_float64(opt, 0.75, [0]), 1)

@@ -1,5 +1,7 @@
 """A user's rule does what it does on plain tensors, and gets all that the built-in optimizers have."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -143,17 +145,43 @@ def rule_without_source(result):
 
 
 @pytest.mark.parametrize(
-    "condition", ["isinstance(hp.lr, float)", "isinstance(step, int)", "not isinstance(hp.lr, torch.Tensor)"]
+    "condition",
+    [
+        "isinstance(hp.lr, float)",
+        "isinstance(step, int)",
+        "not isinstance(hp.lr, torch.Tensor)",
+        "not isinstance(step, float)",
+        "isinstance(g, torch.Tensor)",
+        "isinstance(g.norm(), torch.Tensor)",
+    ],
 )
-def test_a_rule_without_source_sees_numbers_as_numbers(condition):
+def test_a_rule_without_source_sees_numbers_as_numbers_and_tensors_as_tensors(condition):
     p = parameter([1.0], "cpu", grad=1.0)
     rule_without_source(f"w - hp.lr * g if {condition} else w + hp.lr * g")([p]).step()
     assert_equal(p, 0.5)
 
 
-def test_a_rule_without_source_is_refused_if_it_asks_for_a_tensors_class():
-    with pytest.raises(TypeError, match=r"torch\.is_tensor\(x\)"):
-        rule_without_source("w - g if isinstance(g, torch.Tensor) else w + g")(random_parameters("cpu"))
+@pytest.mark.parametrize(
+    ("factor", "value"),
+    [("(1 - 0.75**step).sqrt()", 0.5), ("(0.5 * step).clamp(max=0.25)", 0.25), ("(1 * ~(0.5 * step > 2))", 1.0)],
+)
+def test_arithmetic_on_the_step_keeps_a_tensors_methods_in_the_plain_run(factor, value):
+    p = parameter([0.0], "cpu", grad=1.0)
+    rule_without_source(f"w - {factor} * g")([p]).step()
+    assert_equal(p, -value)
+    with pytest.raises(TypeError, match="computes something else"):  # so it was compared, and not just let through
+        rule_without_source(f"w - {factor} * g * (type(g) is torch.Tensor)")([p])
+
+
+def test_a_muon_that_drops_the_groups_options_is_refused():
+    class Dropping(mpt.Muon):
+        @staticmethod
+        def rule(w, g, state, hp, step):
+            return mpt.Muon.rule(w, g, state, SimpleNamespace(lr=hp.lr, weight_decay=0, momentum=0.5, nesterov=1), step)
+
+    Dropping(params := random_parameters("cpu", shapes=[(2, 3)]))
+    with pytest.raises(TypeError, match="pass the rule's own hp"):
+        Dropping(params, adjust_lr_fn="match_rms_adamw")
 
 
 def test_a_rule_may_treat_numbers_as_tensors_and_tensors_as_numbers():

@@ -215,3 +215,42 @@ def test_recording_a_stream_reaches_the_codes_and_writes_none(monkeypatch):
     state["exp_avg"].record_stream(None)
     assert set(recorded) == {id(value) for key, value in state.items() if key.endswith(("_codes", "_headers"))}
     assert_same_bits(snapshot(opt), before)
+
+
+@pytest.mark.parametrize("keys", [("exp_avg", "exp_avg_sq"), ("exp_avg_sq", "exp_avg")], ids="-".join)
+@pytest.mark.parametrize("how", ["in place", "assigned"])
+def test_moments_may_be_loaded_into_primed_state_in_either_order(keys, how):
+    opt = start()
+    train(opt, 1, 2)
+    primed = mpt.AdamW(weights(opt), lr=0.0, state_dtype=INT8)
+    opt.zero_grad(set_to_none=False)
+    primed.step()
+    p = weights(opt)[3]
+    for key in keys:
+        if how == "assigned":
+            primed.state[p][key] = opt.state[p][key]
+        else:
+            primed.state[p][key].copy_(opt.state[p][key])
+    reader = mpt.AdamW(weights(opt), state_dtype=INT8)
+    reader.load_state_dict(through_a_file(primed.state_dict()))
+    for key in keys:
+        assert torch.equal(reader.state[p][key], opt.state[p][key])
+
+
+def test_a_moment_that_a_user_holds_stays_the_live_one():
+    opt = start(betas=(0.5, 0.999))
+    train(opt, 1)
+    held = opt.state[weights(opt)[3]]["exp_avg"]
+    opt.zero_grad(set_to_none=False)
+    for _ in range(2):
+        before = held.clone()
+        held.mul_(4)
+        opt.step()
+        assert (held - 2 * before).norm() < 0.05 * held.norm()
+
+
+def test_code_that_goes_through_all_state_tensors_counts_and_shares_the_codes():
+    opt = mpt.AdamW([parameter(torch.zeros(1024), "cpu")], state_dtype=INT8)
+    train(opt, 1)
+    values = [value.share_memory_() for value in opt.state[weights(opt)[0]].values()]
+    assert sum(v.nbytes for v in values) == sum(v.untyped_storage().nbytes() for v in values) == 4 + 2 * (1024 + 64)

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import mpt
+from mpt.kernels.slots import Coding
 from tests.helpers import BF16, FP32, assert_equal, cases, clones, parameter
+from tests.kernels.compiled import rule_of
 from tests.rules import Centered, optimizer_class
 from tools.step_error import ELEMENTS, ORDINARY, STREAMS
 
@@ -184,3 +186,24 @@ def test_amsgrads_steps_keep_their_size(count, beta2):
         params[0].grad = params[1].grad = torch.randn(1024) * scales
         opt.step()
     assert (params[1].norm() / params[0].norm()).item() == pytest.approx(1, abs=0.05)
+
+
+def fista(w, g, state, hp, step):
+    y = w - hp.lr * g
+    last, state.x = torch.where(step == 1, w, state.x), y.sign() * (y.abs() - 1e-4).clamp(min=0)
+    return state.x + 0.5 * (state.x - last)
+
+
+def kept_share(w, g, state, hp, step):
+    last, state.x = torch.where(step == 1, w, state.x), hp.keep * w - hp.lr * g
+    return state.x + 0.5 * (state.x - last)
+
+
+def extrapolated(w, g, state, hp, step):
+    last, state.x = state.x, 2 * w - (w + hp.lr * g)
+    return state.x + torch.where(step == 1, 0.0, 0.5 * (state.x - last))
+
+
+@pytest.mark.parametrize("rule", [fista, kept_share, extrapolated])
+def test_whatever_may_be_as_large_as_the_weight_stays_fp32(rule):
+    assert rule_of(optimizer_class(rule, ["x"], lr=1e-3, keep=0.999)).codings(INT8) == [Coding.FP32]

@@ -193,3 +193,16 @@ def test_step_hooks_run_once_around_a_block(scope):
         plain(model).backward()
         opt.step()  # which has gradients, and so is a step of its own
     assert seen[2:] == [("pre", 1), ("post", 2), ("pre", 2), ("post", 3)]
+
+
+def test_a_block_in_the_closure_of_a_step_is_one_step_to_the_hooks():
+    (model, opt), ran = start(), []
+    opt.register_step_post_hook(lambda *_: ran.append(opt.grad_norm.item()))
+
+    def closure():
+        with opt.in_backward():
+            plain(model).backward()
+
+    opt.step(closure)
+    assert len(ran) == 1
+    assert ran[0] > 0

@@ -61,7 +61,8 @@ MISTAKES = {
 }
 # Those of the rule as a whole, which are reported at its `def`.
 WHOLE_MISTAKES = {
-    "g = g * isinstance(g, torch.Tensor)": "torch.is_tensor(x)",
+    "g = g * (type(g) is torch.Tensor)": "torch.is_tensor(x)",
+    "g = g * (type(hp.lr) is float)": "isinstance(x, float)",
     "return": "return the new weight",
     "return w, state": "return the new weight",
     "return w.norm()": "return the new weight",

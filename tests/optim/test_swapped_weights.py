@@ -150,7 +150,7 @@ def test_a_checkpoint_has_the_training_weights_and_a_newer_format_only_within_th
 
 @each_averaging_row
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("route", [routes.model_first, routes.into_a_used_run, routes.pickled, routes.deep_copied])
+@pytest.mark.parametrize("route", [routes.model_first, routes.into_a_used_run, routes.pickled])
 def test_a_run_saved_within_the_block_goes_on_unbroken(row, route):
     run = start(row).train(0, 1)
     with run.opt.ema_weights():
@@ -160,10 +160,11 @@ def test_a_run_saved_within_the_block_goes_on_unbroken(row, route):
 
 
 @each_averaging_row
-def test_if_the_model_is_loaded_last_the_next_step_warns_and_puts_the_training_weights_back(row):
+@pytest.mark.parametrize("route", [routes.optimizer_first, routes.deep_copied])
+def test_if_the_model_still_holds_the_averages_the_next_step_warns_and_puts_the_training_weights_back(row, route):
     run = start(row).train(0, 1)
     with run.opt.ema_weights():
-        resumed = routes.optimizer_first(run, None)
+        resumed = route(run, None)
     with pytest.warns(UserWarning, match="load the model first"):
         resumed.train(2)
     assert_same_bits(resumed.snapshot(), run.train(2).snapshot())
@@ -177,13 +178,50 @@ def test_a_loader_that_drops_the_training_weights_gets_a_warning(route, tmp_path
         route(run, tmp_path)
 
 
-@cases("duplicate", {"deepcopy": copy.deepcopy, "pickle": lambda opt: pickle.loads(pickle.dumps(opt))})
-def test_a_copy_of_the_optimizer_alone_holds_the_training_weights(duplicate):
+def test_a_pickle_of_the_optimizer_alone_holds_the_training_weights():
     _, opt = averaged()
     train(opt, 0, 1)
     with opt.ema_weights():
-        twin = duplicate(opt)
+        twin = pickle.loads(pickle.dumps(opt))
     assert_same_bits(snapshot(twin), snapshot(opt))
+
+
+def test_a_copy_of_a_model_that_holds_its_optimizer_keeps_the_averages():
+    model, opt = averaged()
+    model.optimizer = opt
+    train(opt, 0, 1)
+    with opt.ema_weights():
+        twin, _ = copy.deepcopy(model), copy.copy(opt)
+    for p, average in zip(twin, averages(model, opt), strict=True):
+        assert_equal(p, average.bfloat16())
+
+
+@cases(
+    "then",
+    {"step": lambda opt, p: train(opt, 2), "read": mpt.AdamW.master_weights, "save": lambda opt, p: opt.state_dict()},
+)
+def test_a_model_that_is_loaded_last_is_noticed_after_a_round_trip_too(then):
+    (model, opt), (other, resumed) = averaged(), averaged()
+    train(opt, 0, 1)
+    with opt.ema_weights():
+        weights, state = through_a_file((model.state_dict(), opt.state_dict()))
+    resumed.load_state_dict(state)
+    resumed.load_state_dict(resumed.state_dict())
+    other.load_state_dict(weights)
+    with pytest.warns(UserWarning, match="load the model first"):
+        then(resumed, other[0])
+
+
+def test_state_that_another_loader_puts_in_place_is_refused():
+    (model, opt), (other, resumed) = averaged(), averaged()
+    train(opt, 0, 1)
+    with opt.ema_weights():
+        saved = through_a_file(opt.state_dict())
+    resumed.state.update(zip(other, saved["state"].values(), strict=True))  # as ZeRO does
+    with pytest.raises(RuntimeError, match="pop 'training_weight'"):
+        train(resumed, 2)
+    with pytest.raises(RuntimeError, match="pop 'training_weight'"):
+        mpt.MasterOptimizer(torch.optim.AdamW, model.parameters()).load_state_dict(saved)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")

@@ -90,6 +90,7 @@ class Totals:
         self.slots = {position: slot for slot, position in enumerate(chain.from_iterable(meshes.values()))}
         tensors = [ranks.tensors[position] for position in self.slots]
         self.counted = [tensor.shard is None or tensor.shard.is_first_replica() for tensor in tensors] + [False]
+        self.is_plain = transfer.to_device(np.array([[not tensor.shard] for tensor in tensors] + [[False]]), device)
         self.local = torch.zeros((2, len(tensors) + 1, width), dtype=torch.float64, device=device)
         self.sums, self._faults = self.local  # what `Backend.sum_segments` fills in
         self._fault_slot, self._alarm_slot, self._zero = self.sums[-1], self._faults[-1], self.sums.new_zeros(())

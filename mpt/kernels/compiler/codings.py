@@ -61,15 +61,15 @@ def _is_decay(node: Node) -> bool:
 
 
 def _is_weight(node: Node, operands: list[bool]) -> bool:
-    """Whether it is about as large as the weight, because it is made of that by sums, choices and scalings."""
-    if node.op in (Op.ADD, Op.SUB):
-        if all(operands):
-            return node.op == Op.ADD  # the difference of two weights is a distance
+    """Whether it may be as large as the weight: it is made of that, and not in a way that is known to leave little."""
+    if not node.is_elementwise or node.is_bool:
+        return False
+    if node.op == Op.SUB and all(operands) and Op.MUL not in (operand.op for operand in node.operands):
+        return False  # a distance
+    if node.op == Op.ADD and not all(operands):
         term, other = node.operands if operands[0] else node.operands[::-1]
         return any(operands) and not (_is_decay(term) and _holds_gradient(other))
-    if node.op in (Op.MUL, Op.DIV):
-        return any(operands) and not all(operand.is_elementwise for operand in node.operands)
-    return node.op == Op.WEIGHT or (node.op == Op.WHERE and any(operands))
+    return node.op == Op.WEIGHT or any(operands)
 
 
 def _made_of(node: Node, state: Mapping[str, Node]) -> set[str]:

@@ -15,9 +15,8 @@ class Op(Enum):
     SLOT = "state[{}]"
     HYPER = "h[{}]"
     STEP = "double(step)"
-    NUMEL = "double(facts[0])"  # this and the next two are the `Fact`s about a parameter
+    NUMEL = "double(facts[0])"  # this and the next are the `Fact`s about a parameter
     GAIN = "as_float64(facts[1])"
-    IS_SEEDED = "double(facts[2])"
     CONSTANT = "{}"
     # Floats
     ADD = "{} + {}"
@@ -74,6 +73,9 @@ class Graph:
 
     def node(self, op: Op, *operands: Node, detail: Any = None) -> Node:
         return self._nodes.setdefault((op, operands, repr(detail)), Node(op, operands, detail))
+
+    def details(self, op: Op) -> set[Any]:
+        return {node.detail for node in self._nodes.values() if node.op == op}
 
     def constant(self, value: float) -> Node:
         if repr(value) == "-0.0":  # Triton makes any constant that equals zero +0

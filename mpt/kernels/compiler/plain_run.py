@@ -1,6 +1,6 @@
 """Checks a traced rule against a run of the same function on small real tensors.
 
-Python can tell a tracer from a tensor in ways that no tracer sees, such as `isinstance`. A rule that then takes
+Python can tell a tracer from a tensor in ways that no tracer sees, such as `type()`. A rule that then takes
 another branch would compile to a kernel that silently computes something else.
 """
 
@@ -23,27 +23,20 @@ _TOLERANCE = 1e-5
 _TIES = 0.1  # the share of elements that may differ all the same, where a last bit decides a comparison
 
 
-def _tensor(value: Any) -> Any:
-    if not isinstance(value, int | float):
-        return value
-    return torch.tensor(float(value), dtype=torch.bool if isinstance(value, bool) else torch.float64, device="cpu")
-
-
-def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A torch function, on numbers too. If it is given nothing but numbers, it returns one."""
-    result = function(*map(_tensor, args), **{key: _tensor(value) for key, value in kwargs.items()})
-    if any(map(torch.is_tensor, (*args, *kwargs.values()))):
-        return result
-    return (_Bool if result.dtype == torch.bool else _Float)(result.item())
-
-
-def _arithmetic(function: Callable[..., Any], *operands: Any) -> Any:
-    """Among numbers, a bool counts as 0 or 1."""
-    return _call(function, *(operands if any(map(torch.is_tensor, operands)) else map(float, operands)))
-
-
 class _Number:
     """A Python number that also takes a tensor's methods and functions, as a tracer of one does."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, value: float) -> None:
+        self.value = value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.value)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return partial(_call, getattr(torch.Tensor, name), self)
@@ -53,8 +46,28 @@ class _Number:
         return _call(function, *args, **(kwargs or {}))
 
 
+def _tensor(value: Any) -> Any:
+    if not isinstance(value, int | float):
+        return value
+    dtype = torch.bool if isinstance(value, bool) else torch.float64
+    return torch.tensor(getattr(value, "value", value), dtype=dtype, device="cpu")
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A torch function, on numbers too. If it is given nothing but numbers, it returns one."""
+    result = function(*map(_tensor, args), **{key: _tensor(value) for key, value in kwargs.items()})
+    return result if any(map(torch.is_tensor, (*args, *kwargs.values()))) else _Number(result.item())
+
+
+def _arithmetic(function: Callable[..., Any], *operands: Any) -> Any:
+    """Among numbers, a bool counts as 0 or 1."""
+    if any(map(torch.is_tensor, operands)):
+        return _call(function, *operands)
+    return _Number(function(*(_tensor(each).double() for each in operands)).item())
+
+
 def _define_operators() -> None:
-    for name in ("add", "sub", "mul", "truediv", "pow", "neg", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
+    for name in ("add", "sub", "mul", "truediv", "pow", "neg", "pos", "abs", "lt", "le", "gt", "ge", "eq", "ne"):
         function = getattr(operator, name)
         setattr(_Number, f"__{name}__", lambda *both, function=function: _arithmetic(function, *both))
         setattr(_Number, f"__r{name}__", lambda a, b, function=function: _arithmetic(function, b, a))
@@ -64,8 +77,6 @@ def _define_operators() -> None:
 
 
 _define_operators()
-_Float, _Int = type("float", (_Number, float), {}), type("int", (_Number, int), {})
-_Bool = type("bool", (_Number, int), {"__class__": bool})  # which cannot be subclassed
 
 _IN_TORCH: dict[Op, Callable[..., torch.Tensor]] = {
     **{op: getattr(torch, op.name.lower()) for op in Op if hasattr(torch, op.name.lower())},
@@ -95,7 +106,7 @@ def _evaluate(results: Sequence[Node], inputs: Mapping[Op, Any]) -> list[torch.T
     return [values[node] for node in results]
 
 
-def _agrees(rule: Callable[..., Any], traced: Trace, hypers: Mapping[str, Any], step: int) -> bool:
+def _agrees(rule: Callable[..., Any], traced: Trace, hypers: Mapping[str, Any], step: int, number: type) -> bool:
     generator = torch.Generator().manual_seed(step)
     draw = partial(torch.rand, _SHAPE, generator=generator, dtype=torch.float64, device="cpu")
     w, g, old = 4 * draw() - 2, 4 * draw() - 2, {slot.name: draw() for slot in traced.declared}
@@ -103,11 +114,11 @@ def _agrees(rule: Callable[..., Any], traced: Trace, hypers: Mapping[str, Any], 
         0.3 + 0.5 * (0.618 * (k + 1) % 1) for k in range(traced.hypers)
     ]  # distinct, and all large enough to show
     inputs = {Op.WEIGHT: w, Op.GRAD: g, Op.SLOT: old, Op.HYPER: numbers, Op.STEP: step, Op.NUMEL: w.numel()}
-    expected = _evaluate([traced.weight, *traced.state.values()], {**inputs, Op.IS_SEEDED: 0})
+    expected = _evaluate([traced.weight, *traced.state.values()], inputs)
 
     state, index = SimpleNamespace(**{name: value.clone() for name, value in old.items()}), itertools.count()
-    hp = SimpleNamespace(**with_numbers(hypers, lambda: _Float(numbers[next(index)])))
-    found = [rule(w.clone(), g.clone(), state, hp, _Int(step)), *(getattr(state, name) for name in old)]
+    hp = SimpleNamespace(**with_numbers(hypers, lambda: number(numbers[next(index)])))
+    found = [rule(w.clone(), g.clone(), state, hp, _Number(step)), *(getattr(state, name) for name in old)]
     new = old | dict(zip(traced.state, expected[1:], strict=True))
     close = partial(torch.isclose, rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)
     pairs = zip(found, (expected[0], *new.values()), strict=True)
@@ -115,15 +126,19 @@ def _agrees(rule: Callable[..., Any], traced: Trace, hypers: Mapping[str, Any], 
 
 
 def check(rule: Callable[..., Any], traced: Trace, hypers: Mapping[str, Any]) -> None:
-    try:
-        with torch.no_grad():
-            agrees = all(_agrees(rule, traced, hypers, step) for step in _STEPS)
-    except (RuntimeError, TypeError):
-        return  # Tracers take more than torch does, such as `torch.maximum(g, 0.0)`. There is nothing to compare with.
-    if not agrees:
+    """The hyperparameters are real floats, unless the rule needs more of them. Tracers take more than torch does, such
+    as `g.maximum(0.0)`; a rule that runs in neither way has nothing to be compared with."""
+    for number in (float, _Number):
+        try:
+            with torch.no_grad():
+                agrees = all(_agrees(rule, traced, hypers, step, number) for step in _STEPS)
+        except Exception:
+            continue
+        if agrees:
+            return
         raise located(
             rule,
             None,
-            "it computes something else on real tensors than when it is traced, as when it asks for a value's type; "
-            "in place of isinstance or type() on a tensor, write torch.is_tensor(x)",
+            "it computes something else on real tensors than when it is traced, as when it asks for a value's exact "
+            "type; in place of type(x), write isinstance(x, float) or torch.is_tensor(x)",
         )

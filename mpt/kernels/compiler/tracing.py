@@ -7,7 +7,6 @@ import inspect
 import linecache
 import numbers
 import os
-import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from mpt.kernels.compiler.graph import REDUCTIONS, Graph, Node, Op, in_order
-from mpt.kernels.slots import Slot
+from mpt.kernels.slots import Extent, Slot
 from mpt.kernels.specs import MatrixFunction
 
 LIVE = ...  # in place of a hyperparameter that is a number, which the kernels read at every step
@@ -71,22 +70,19 @@ class Tracer:
     """Stands for a tensor, a hyperparameter or the step count."""
 
     __array_ufunc__ = None  # NumPy's scalars then leave their operators to ours
-    __hash__ = object.__hash__
+    __hash__, __repr__, __format__ = object.__hash__, object.__repr__, object.__format__
+
+    def __new__(cls, graph: Graph, node: Node) -> "Tracer":
+        return object.__new__(Tracer) if node.is_number else torch.Tensor._make_subclass(_TensorTracer, _EMPTY)
 
     def __init__(self, graph: Graph, node: Node) -> None:
         self._graph, self._node = graph, node
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """What `isinstance` falls back on. A number says what it would be in a plain run.
-
-        torch's C code asks too, and would crash on a tracer that passed for a tensor. So only `torch.is_tensor` is
-        told that, and `plain_run` catches a rule that asks in another way.
-        """
+        """What `isinstance` falls back on. A number says what it would be in a plain run."""
         node = self._node
-        if node.is_number:
-            return bool if node.is_bool else int if node.op == Op.STEP else float
-        return torch.Tensor if sys._getframe(1).f_code is torch.is_tensor.__code__ else Tracer
+        return type(self) if not node.is_number else bool if node.is_bool else int if node.op == Op.STEP else float
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in ("_graph", "_node"):
@@ -163,6 +159,14 @@ class Tracer:
     __setitem__ = __iter__ = __len__ = __getitem__
 
 
+class _TensorTracer(Tracer, torch.Tensor):  # type: ignore[misc]
+    """A tensor to `isinstance`, with none of a tensor's own methods."""
+
+    def __getattribute__(self, name: str) -> Any:
+        return object.__getattribute__(self, name) if name.startswith("_") else Tracer.__getattr__(self, name)
+
+
+_EMPTY = torch.empty(0, device="cpu")
 _NORM_DEFAULTS = (("p", "fro"), ("p", 2), ("keepdim", False))
 
 
@@ -173,6 +177,8 @@ def with_gain(function: MatrixFunction, x: Any) -> Any:
     graph = x._graph
     if not x._node.is_elementwise:
         raise RuleError("a matrix function needs a value for each element; pass it the update")
+    if graph.details(Op.MATRIX) - {function}:
+        raise RuleError("its matrix functions have different options; give each of them the rule's own hp")
     result = graph.node(Op.MATRIX, graph.as_float(x._node), detail=function)
     return Tracer(graph, graph.mul(result, graph.node(Op.GAIN, detail=function)))
 
@@ -282,13 +288,9 @@ def check_reads_weight(rule: Callable[..., Any], traced: Trace) -> None:
 
 
 def _old_value(graph: Graph, slot: Slot) -> Node:
-    """Until a parameter's first step, anything may write its weight. So a slot that starts from the weight takes
-    that in the first step that counts, unless the user has given it a value; see `Fact.IS_SEEDED`."""
+    assert slot.extent == Extent.ELEMENT, "tiles would stream it past its end"
     stored = graph.node(Op.SLOT, detail=slot.name)
-    if not slot.starts_from_weight:
-        return stored
-    is_first, is_seeded = (graph.eq(graph.node(op), graph.constant(1)) for op in (Op.STEP, Op.IS_SEEDED))
-    return graph.where(graph.bitwise_and(is_first, is_seeded), graph.node(Op.WEIGHT), stored)
+    return graph.where(graph.ne(stored, stored), graph.node(Op.WEIGHT), stored) if slot.starts_from_weight else stored
 
 
 def _trace_once(

@@ -84,7 +84,7 @@ def _write_coefs(arguments: Pointer, row: Pointer, coefs: Pointer, step: int) ->
     sums = doubles(arguments[Arg.SUMS] + 8 * row[Row.SUMS])
     sign, limit = setting(group, GroupSetting.SIGN), setting(group, GroupSetting.CLIP_VALUE)
     common = gradient_coefs(verdict[Verdict.UNSCALE], verdict[Verdict.FACTOR], sign, limit)
-    facts = row[Row.FACTS + Fact.NUMEL], row[Row.FACTS + Fact.GAIN], row[Row.FACTS + Fact.IS_SEEDED]
+    facts = row[Row.FACTS + Fact.NUMEL], row[Row.FACTS + Fact.GAIN]
     coefs[Coef.ACTIVE], coefs[Coef.STEP] = 1.0, step
     for k, value in enumerate(common + prepare_rule(read_hypers((group,)), step, facts, sums)):
         coefs[Coef.UNSCALE + k] = value
@@ -96,7 +96,7 @@ def _decide(arguments: Pointer) -> None:
     rows, all_coefs, width = arguments[Arg.ROWS], arguments[Arg.COEFS], arguments[Arg.WIDTH]
     verdict, rule = doubles(arguments[Arg.VERDICT]), arguments[DecideArg.RULE]
     # Consecutive rows mostly have the same group and step, and so the same coefficients.
-    last_group, last_step, was_seeded, last_coefs = ABSENT, 0, 0, floats(all_coefs)
+    last_group, last_step, last_coefs = ABSENT, 0, floats(all_coefs)
     for index in range(arguments[DecideArg.ROW_COUNT]):
         row, coefs = int64s(rows + 8 * width * index), floats(all_coefs + 4 * width * index)
         if row[Row.RULE] != rule:
@@ -109,13 +109,12 @@ def _decide(arguments: Pointer) -> None:
             step = int(floats(row[Row.STEP])[0] + np.float32(1))
             if arguments[DecideArg.COUNTS] != 0:
                 floats(row[Row.STEP])[0] = step
-        is_seeded = row[Row.FACTS + Fact.IS_SEEDED]
-        if SHARES_COEFS and row[Row.GROUP] == last_group and step == last_step and is_seeded == was_seeded:
+        if SHARES_COEFS and row[Row.GROUP] == last_group and step == last_step:
             for k in range(COEF_COLUMNS):
                 coefs[k] = last_coefs[k]
         else:
             _write_coefs(arguments, row, coefs, step)
-            last_group, last_step, was_seeded, last_coefs = row[Row.GROUP], step, is_seeded, coefs
+            last_group, last_step, last_coefs = row[Row.GROUP], step, coefs
 
 
 @functools.cache

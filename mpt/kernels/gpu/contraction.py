@@ -32,8 +32,8 @@ def unpaired_ptx_file(binary: Any) -> str | None:
         return None
     if triton.knobs.compilation.override or triton.knobs.compilation.store_binary_only:
         warnings.warn(
-            f"ptxas {version} fuses multiplies and adds, so replicas may drift apart, and mpt cannot prevent that under "
-            "TRITON_KERNEL_OVERRIDE or TRITON_STORE_BINARY_ONLY; unset them, or upgrade to Triton 3.7",
+            f"ptxas {version} fuses multiplies and adds, so replicas may drift apart, and mpt cannot prevent that "
+            "under TRITON_KERNEL_OVERRIDE or TRITON_STORE_BINARY_ONLY; unset them, or upgrade to Triton 3.7",
             stacklevel=1,
         )
         return None

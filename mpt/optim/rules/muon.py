@@ -51,9 +51,15 @@ class Muon(Optimizer):
 
     def _read_group(self, group: Group, check: bool = True) -> tuple[GroupSpec, GroupSettings]:
         group = {**self.defaults, **group}
-        if group["use_muon"]:
-            return self._read_as(type(self), group, check, newton_schulz=NewtonSchulz.of(group))
-        return self._read_as(AdamW, _with_cycled_beta(group), check)
+        if not group["use_muon"]:
+            return self._read_as(AdamW, _with_cycled_beta(group), check)
+        spec, settings = self._read_as(type(self), group, check, newton_schulz=(iteration := NewtonSchulz.of(group)))
+        if any(each.function == NewtonSchulz() != iteration for each in spec.rule.matrix_passes):
+            raise TypeError(
+                f"{type(self).__name__} calls Muon.rule with an hp that lacks the group's options for Newton-Schulz; "
+                "pass the rule's own hp, or add newton_schulz=hp.newton_schulz"
+            )
+        return spec, settings
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict) and not param_group.get("use_muon", True):

@@ -14,9 +14,11 @@ from mpt.engine import admission, layouts, overlap
 from mpt.engine.distributed import shards
 from mpt.engine.layouts import Layout
 from mpt.optim.groups import GroupSpec, ParamRef
-from mpt.optim.state import formats, master_bits, seeds, tensors
+from mpt.optim.state import formats, master_bits, tensors
 from mpt.optim.state.formats import Field, Values
 from mpt.optim.state.tensors import ParamState, States
+
+TRAINING_WEIGHT = "training_weight"  # in a checkpoint that was saved while other weights were swapped into the model
 
 
 class StateSpec(NamedTuple):
@@ -26,12 +28,6 @@ class StateSpec(NamedTuple):
     group: GroupSpec
     fields: dict[str, Field]
     layout: Layout
-
-    def without_unstarted(self, values: Values) -> "StateSpec":
-        """For a parameter that may have taken steps. What starts from the weight then waits for the next step, since
-        the weight may yet be loaded."""
-        fields = self.fields.items()
-        return self._replace(fields={k: f for k, f in fields if not f.starts_from_weight or values.get(k) is not None})
 
 
 def state_spec(ref: ParamRef, group: GroupSpec, master_keys: Sequence[str | None] | None = None) -> StateSpec:
@@ -71,39 +67,35 @@ def is_ready(spec: StateSpec, entry: Values) -> bool:
 def reallocate(specs: Sequence[StateSpec], olds: Sequence[Values], keys: Sequence[list[str]]) -> list[Values]:
     """Each parameter's next state, with new tensors under these of its keys, filled from the old or else afresh."""
     converts = [spec.group.format.needs_conversion(old, spec.layout) for spec, old in zip(specs, olds, strict=True)]
-    wanted: dict[tuple[str, torch.dtype, torch.device, bool], list[int]] = {}
-    for index, (spec, old, stale) in enumerate(zip(specs, olds, keys, strict=True)):
+    wanted: dict[tuple[str, torch.dtype, torch.device], list[int]] = {}
+    for index, (spec, stale) in enumerate(zip(specs, keys, strict=True)):
         for key in dict.fromkeys([*stale, *(spec.group.format.coded_keys if converts[index] else ())]):
-            is_fresh = old.get(key) is None or tensors.is_unedited(old[key])
-            wanted.setdefault((key, spec.fields[key].dtype, spec.ref.weight.device, is_fresh), []).append(index)
+            wanted.setdefault((key, spec.fields[key].dtype, spec.ref.weight.device), []).append(index)
     news: list[Values] = [{} for _ in specs]
     with torch.inference_mode(False), torch.no_grad():
-        for (key, dtype, device, _), indices in wanted.items():
+        for (key, dtype, device), indices in wanted.items():
             shapes = [specs[index].fields[key].layout(specs[index].layout) for index in indices]
             for index, tensor in zip(indices, tensors.allocate(shapes, dtype, device), strict=True):
                 news[index][key] = tensor
-        filled = list(map(_filled, specs, olds, news, converts))
-    for (key, _, _, is_fresh), indices in wanted.items():
-        if is_fresh:
-            tensors.mark_unedited(news[indices[0]][key])
-    return filled
+        return list(map(_filled, specs, olds, news, converts))
 
 
 def _filled(spec: StateSpec, old: Values, new: Values, converts: bool) -> Values:
     ref, state_format = spec.ref, spec.group.format
-    start = partial(master_bits.read, ref, old)
     if converts:
         old = state_format.convert(formats.decoded(old, ref.param, ref.name), new, spec.layout, ref.shard_of)
     for key in new.keys() - (state_format.coded_keys if converts else ()):
-        _fill(new[key], key, spec, old.get(key), start)
+        _fill(new[key], key, spec, old.get(key))
     wrapped = {key: t if spec.fields[key].shape else shards.wrapped_like(t, ref.param) for key, t in new.items()}
-    return formats.with_aliases(old | wrapped, ref.param)
+    return old | wrapped
 
 
-def _fill(tensor: torch.Tensor, key: str, spec: StateSpec, value: Any, master: Callable[[], torch.Tensor]) -> None:
+def _fill(tensor: torch.Tensor, key: str, spec: StateSpec, value: Any) -> None:
     ref, field = spec.ref, spec.fields[key]
-    if value is None and (key == "master" or field.starts_from_weight):
-        tensor.copy_(master() if field.starts_from_weight else ref.weight)
+    if value is None and key == "master":
+        tensor.copy_(ref.weight)
+    elif value is None and field.starts_from_weight:
+        tensor.fill_(torch.nan)  # see `Slot`
     elif value is None:
         tensors.zero_(tensor)
     elif field.shape is None:
@@ -115,10 +107,20 @@ def _fill(tensor: torch.Tensor, key: str, spec: StateSpec, value: Any, master: C
         tensor.copy_((shards.scalar(value, key) if key == "step" else value).reshape(tensor.shape))
 
 
+def refuse_training_weight(ref: ParamRef, group: GroupSpec, entry: Values) -> None:
+    """`Optimizer.load_state_dict` takes it out. Other loaders, such as ZeRO's, would resume from the averages."""
+    if TRAINING_WEIGHT in entry and TRAINING_WEIGHT not in group.format.names:
+        raise RuntimeError(
+            f"the state of {ref.name} was saved within ema_weights(), so the model's part holds the averages; for each "
+            f"parameter, pop '{TRAINING_WEIGHT}' from its state and load that into the model, on every rank"
+        )
+
+
 def _usable(spec: StateSpec, entry: Values) -> Values:
     """What of a parameter's state goes into its next."""
     param = spec.ref.param
     master = master_bits.key_in(entry, param.dtype, param.shape)
+    refuse_training_weight(spec.ref, spec.group, entry)
     values = formats.without_aliases(entry, param)
     values = {key: value for key, value in values.items() if key == master or key not in master_bits.FIELDS}
     for key in set(spec.group.lazy_buffers) & set(spec.group.format.names):
@@ -144,7 +146,6 @@ class Change(NamedTuple):
     """State that is ready to be put in place."""
 
     values: list[Values]  # for each spec, all that its entry will hold
-    seeded: list[bool]  # and whether that `seeds.is_seeded`
     commit: list[Callable[[], object]]  # C functions, for `launches.run_atomically`
 
 
@@ -163,13 +164,12 @@ def materialize(specs: Sequence[StateSpec], state: States, grads: Sequence[torch
     # Hashing a tensor runs Python code, but merging a dict of them does not.
     added: dict[torch.Tensor, Values] = {}
     merge: Any = dict.update if isinstance(state, tensors.State) else type(state).update
-    change = Change([], [], [partial(merge, state, added)])
+    change = Change([], [partial(merge, state, added)])
     for spec, entry, old, new in zip(specs, entries, olds, reallocate(specs, olds, stale), strict=True):
         new = {key: value for key, value in new.items() if key in spec.fields or key not in master_bits.FIELDS}
+        new, retargets = formats.with_aliases(new, spec.ref.param, entry)
         change.values.append(new)
-        change.seeded.append(seeds.is_unedited(spec.group, new) or seeds.is_seeded(spec.group, entry))
-        if isinstance(entry, ParamState) and old.get("step") is None and change.seeded[-1]:
-            change.commit.append(partial(setattr, entry, "seed_fingerprint", seeds.fingerprint(spec.group, new)))
+        change.commit.extend(retargets)
         if (weight := master_bits.converted_weight(spec.ref, entry, old, new)) is not None:
             change.commit.append(partial(spec.ref.weight.detach().copy_, weight))
         # Through the base classes, whose methods are C functions. One edit is counted for all.

@@ -10,20 +10,19 @@ import numpy as np
 import torch
 
 from mpt.engine.distributed import shards
-from mpt.optim import frameworks
+from mpt.optim import averages, frameworks
 from mpt.optim.groups import Group, GroupSpec, ParamRef, param_refs
 from mpt.optim.masters import Masters
 from mpt.optim.state import formats, master_bits
-from mpt.optim.state.allocation import reallocate, state_spec
+from mpt.optim.state.allocation import TRAINING_WEIGHT, reallocate, state_spec
 from mpt.optim.state.formats import Values
-from mpt.optim.state.seeds import is_seeded
 from mpt.optim.state.tensors import ParamState, State, States
-from mpt.optim.swap import Weights
+from mpt.optim.swap import Weights, or_else
 
 # The version stands in every parameter group, the one place where distributed checkpoints keep extra keys.
 FORMAT_KEY, FORMAT = "mpt_format", 1
 # Saved while other weights were swapped into the model. The parameters' state then holds their training weights.
-_FORMAT_WHILE_SWAPPED, _TRAINING_WEIGHT = 2, "training_weight"
+_FORMAT_WHILE_SWAPPED = 2
 
 # How state is stored is the choice of the optimizer that loads, not of the one that saved.
 _KEPT_OPTIONS = ("master", "state_dtype", "replicated", FORMAT_KEY, "param_names")
@@ -45,13 +44,11 @@ def export(
         entry = packed["state"][ref.position]
         values = formats.exported(entry, ref.param, is_resharded, lazy_buffers)
         master_bits.export_(ref, entry, values)
-        # A distributed checkpoint loads into these very tensors, and only into them. So one that has not started
-        # is NaN, which still says so afterwards if the checkpoint lacked it.
-        for name in masters.spec_of(ref.group).format.from_weight if is_resharded and "step" in values else ():
-            if is_primed or values.get(name) is None:
-                values[name] = torch.full_like(ref.param.detach(), torch.nan, dtype=torch.float32)
+        # A distributed checkpoint loads into these very tensors, and leaves alone those that it lacks.
+        for name in masters.spec_of(ref.group).format.from_weight if is_primed and "step" in values else ():
+            values[name] = torch.full_like(ref.param.detach(), torch.nan, dtype=torch.float32)
         if training_weights and ref.param in training_weights:
-            values[_TRAINING_WEIGHT] = shards.wrapped_like(training_weights[ref.param], ref.param)
+            values[TRAINING_WEIGHT] = shards.wrapped_like(training_weights[ref.param], ref.param)
         if values.keys() != entry.keys() or any(values[key] is not entry[key] for key in entry):
             packed["state"][ref.position] = values  # otherwise, as in torch, it is the live dict
     for group in packed["param_groups"]:
@@ -62,11 +59,11 @@ def export(
 def _is_only_primed(ref: ParamRef, masters: Masters) -> bool:
     """Whether it has taken no step but that with a learning rate of 0, by which a loader gets state to load into."""
     group, values = masters.spec_of(ref.group), masters.state[ref.param]
-    started = [shards.local(values[name]) for name in group.format.from_weight if values.get(name) is not None]
-    if not started or not is_seeded(group, values):
-        return not started
-    count = float(values.get("step", 0))
-    return count == 0 or (count == 1 and all(torch.equal(each, master_bits.read(ref, values)) for each in started))
+    slots = [ref.shard_of(name, values[name]) for name in group.format.from_weight if values.get(name) is not None]
+    if not slots or float(values.get("step", 0)) > 1:
+        return not slots
+    master = master_bits.read(ref, values)
+    return all(torch.equal(or_else(slot, master), master) for slot in slots)
 
 
 def pickled(state: States) -> dict[str, Any]:
@@ -76,13 +73,21 @@ def pickled(state: States) -> dict[str, Any]:
     return {"state": entries, "_pending_masters": pending}
 
 
-def unpickled(entries: Mapping[torch.Tensor, Values], pending: Collection[torch.Tensor]) -> State:
-    state = State(
-        dict, {param: ParamState(formats.with_aliases(dict(entry), param)) for param, entry in entries.items()}
-    )
-    for param in pending:
+def unpickled(entries: Mapping[torch.Tensor, Values], pending: Collection[torch.Tensor] | None) -> State:
+    """Without `pending` it is from an earlier release, where an average meant nothing until a step had counted."""
+    state = State(dict, {param: _live_entry(values, param) for param, values in entries.items()})
+    for entry in state.values() if pending is None else ():
+        if averages.SLOT.name in entry and not float(entry.get("step", 1)):
+            del entry[averages.SLOT.name]
+    for param in pending or ():
         state[param].has_pending_master = True
     return state
+
+
+def _live_entry(values: Values, param: torch.Tensor) -> ParamState:
+    entry = ParamState()
+    entry.update(formats.with_aliases(dict(values), param, entry)[0])
+    return entry
 
 
 def plain(value: Any) -> Any:
@@ -179,14 +184,13 @@ def read_state(
     loaded, training_weights, wanted, olds, copied = State(dict), {}, [], [], []
     for ref in param_refs(groups):
         param, group, now = ref.param, specs[ref.group], current.get(ref.param, {})
-        saved = {
-            k: v
-            for k, v in entries.get(keys[ref.position], {}).items()
-            if v is not None and not (is_gap(v) and torch.is_tensor(now.get(k)))
+        given = entries.get(keys[ref.position], {})
+        gaps = {
+            key for key, value in given.items() if value is None or (is_gap(value) and torch.is_tensor(now.get(key)))
         }
-        saved = formats.without_aliases(saved, param)
-        if version == _FORMAT_WHILE_SWAPPED and _TRAINING_WEIGHT in saved:
-            training_weights[param] = ref.shard_of(_TRAINING_WEIGHT, saved.pop(_TRAINING_WEIGHT)).detach().clone()
+        saved = formats.without_aliases({key: value for key, value in given.items() if key not in gaps}, param)
+        if version == _FORMAT_WHILE_SWAPPED and TRAINING_WEIGHT in saved:
+            training_weights[param] = ref.shard_of(TRAINING_WEIGHT, saved.pop(TRAINING_WEIGHT)).detach().clone()
         has_stepped = "step" in saved or any(formats.has_slot(saved, key) for key in _of_rule(group))
         if torch.nn.parameter.is_lazy(param) or (saved and not has_stepped and (version or not param.requires_grad)):
             # It has no shape yet, or only keys that are not the rule's. Its first step checks what it needs.
@@ -200,19 +204,19 @@ def read_state(
             saved[kept] = now[kept]
         if saved:
             # A master keeps its format until the next step: converting needs the weight, which may load later.
-            spec = state_spec(ref, group, [key for key in master_bits.FIELDS if key in saved]).without_unstarted(saved)
+            spec = state_spec(ref, group, [key for key in master_bits.FIELDS if key in saved])
             known = {*spec.fields, *group.format.names}
             wanted.append(spec)
             olds.append({key: value if key in known else copy.deepcopy(value) for key, value in saved.items()})
             copied.append([key for key in spec.fields if key not in saved or saved[key] is not now.get(key)])
     for spec, values in zip(wanted, reallocate(wanted, olds, copied), strict=True):
-        loaded[spec.ref.param] = entry = ParamState(values)
+        loaded[spec.ref.param] = entry = _live_entry(values, spec.ref.param)
         if spec.ref.param.dtype == torch.float32 and entry.keys() & master_bits.FIELDS.keys():
             entry.has_pending_master = True
     if version == _FORMAT_WHILE_SWAPPED and not training_weights:
         warnings.warn(
             "this checkpoint was saved within ema_weights(), so its model holds the averages, and the loader has left "
-            f"out the optimizer's '{_TRAINING_WEIGHT}'. Training would go on from the averages. Save outside that "
+            f"out the optimizer's '{TRAINING_WEIGHT}'. Training would go on from the averages. Save outside that "
             "block; to load this one whole, call get_state_dict once outside it and then, for dcp.load, within it",
             stacklevel=2,
         )
@@ -247,9 +251,9 @@ def _complete(ref: ParamRef, saved: Values, group: GroupSpec, now: Values) -> No
     if not isinstance(saved["step"], int | float):
         ref.check_state("step", saved["step"], torch.Size())
     for key in saved.keys() & {*group.format.names, *master_bits.FIELDS}:
-        ref.check_state(key, saved[key])
+        shape_of = getattr(group.format.fields.get(key), "shape", None)
+        ref.check_state(key, saved[key], shape_of and shape_of(ref.weight.shape))
     for key in saved.keys() & group.format.from_weight:
-        shard = shards.local(saved[key])
-        is_unstarted = not absent and saved[key] is not now.get(key) and not float(saved["step"])
-        if is_unstarted or (shard.numel() and shard.isnan().all()):
-            del saved[key]  # it starts from the weight, at the next step
+        # Earlier releases saved a copy of the weight here until a step had counted, and then ignored it.
+        if not absent and saved[key] is not now.get(key) and not float(saved["step"]):
+            del saved[key]

@@ -100,11 +100,11 @@ class Codes(NamedTuple):
         return Codes(kinds, {each: tuple(map(copy, self.tensors[each])) for each in kinds}, self.order)
 
     def is_part_of(self, other: "Codes") -> bool:
-        """By value. It waits for the device."""
+        """By value. Unless they are the very same tensors, it waits for the device."""
         if self.order != other.order or not self.kinds.items() <= other.kinds.items():
             return False
         pairs = (pair for name, ours in self.tensors.items() for pair in zip(ours, other.tensors[name], strict=True))
-        return all(torch.equal(ours.to(theirs.device), theirs) for ours, theirs in pairs)
+        return all(ours is theirs or torch.equal(ours.to(theirs.device), theirs) for ours, theirs in pairs)
 
     def _in_order(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.permute(self.order) if self.order else tensor
@@ -130,6 +130,3 @@ class Codes(NamedTuple):
         codes, headers, codings = self._flat()
         sources = [self._in_order(floats[name]).reshape(-1) if name in floats else None for name in self.kinds]
         conversion.encode_moments(sources, codings, codes, headers)
-        for flat, (target, _) in zip(codes, self.tensors.values(), strict=True):
-            if flat.data_ptr() != target.data_ptr():  # a user has given it other strides, so `flat` is a copy
-                self._in_order(target).copy_(flat.view(self._in_order(target).shape))

@@ -15,7 +15,7 @@ from mpt.kernels.slots import Extent
 from mpt.kernels.specs import TORCH_DTYPES, Dtype, Rule, stored_as
 from mpt.kernels.tables import Row
 from mpt.optim.state import eight_bit, tensors
-from mpt.optim.state.coded_moment import CodedMoment
+from mpt.optim.state.coded_moment import CodedMoment, Source
 from mpt.optim.state.eight_bit import Codes
 
 Values = dict[str, Any]  # one parameter's state, wherever it comes from
@@ -104,19 +104,37 @@ def decoded(values: Values, param: torch.Tensor, owner: str) -> Values:
     return {key: value for key, value in values.items() if key not in eight_bit.stored_keys(values)} | floats
 
 
-def with_aliases(values: Values, param: torch.Tensor) -> Values:
-    """As the live state has it: with a `CodedMoment` under the name of each 8-bit slot."""
-    codes = Codes.of(values)
-    aliases = {name: shards.wrapped_like(CodedMoment(codes, name, id(param)), param) for name in codes.kinds}
-    return aliases | values
+def with_aliases(values: Values, param: torch.Tensor, entry: Values) -> tuple[Values, list[Callable[[], object]]]:
+    """What a parameter's live `entry` is to hold: `values`, with a `CodedMoment` under the name of each 8-bit slot.
+
+    One that is there already stays, since a user may hold it. The calls, of C functions, point it at the new codes.
+    """
+    codes, aliases, calls = Codes.of(values), {}, list[Callable[[], object]]()
+    for name in codes.kinds:
+        new, old = CodedMoment(Source(codes.part(name), name, id(entry))), shards.local(entry.get(name))
+        is_ours = isinstance(old, CodedMoment) and old.source.owner == id(entry) and old.source.name == name
+        if is_ours and not old.as_view and _layout(old) == _layout(new):
+            aliases[name] = entry[name]
+            calls.append(partial(vars(old.source).update, vars(new.source)))
+        else:
+            aliases[name] = shards.wrapped_like(new, param)
+    return aliases | values, calls
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.device
+
+
+def is_written(alias: Any) -> bool:
+    return isinstance(alias, CodedMoment) and alias.source.written is not None
 
 
 def _restates(value: Any, name: str, values: Mapping[str, Any], param: torch.Tensor) -> bool:
     """Whether what stands under the name of an 8-bit slot says no more than its codes, as after an offloader."""
     shard, codes = shards.local(value), partial(Codes.of, values)
-    if isinstance(shard, CodedMoment):
-        is_whole = shard.moment == name and not shard.as_view
-        return is_whole and (shard.owner == id(param) or shard.codes.is_part_of(codes()))
+    if isinstance(shard, CodedMoment) and not is_written(shard):
+        is_whole = shard.source.name == name and not shard.as_view
+        return is_whole and (shard.source.owner == id(values) or shard.source.codes.is_part_of(codes()))
     if not isinstance(shard, torch.Tensor) or shard.shape != shards.local(param).shape or not shard.numel():
         return getattr(shard, "shape", None) == (0,)  # see `exported`
     codes().check(shard.shape, "a parameter")

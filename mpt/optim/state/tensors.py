@@ -5,7 +5,6 @@ whatever could change it, and addresses are compared only after such a report; s
 """
 
 import ctypes
-import math
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
@@ -16,7 +15,6 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from mpt.engine import buffers
-from mpt.engine.distributed import shards
 from mpt.engine.layouts import Layout
 from mpt.kernels import forks
 
@@ -42,7 +40,6 @@ def _counting_edits(cls: DictType) -> DictType:
 class ParamState(dict[str, Any]):
     # Loaded from a 16-bit run's checkpoint while the parameter was fp32, so its master is yet to be applied.
     has_pending_master = False
-    seed_fingerprint: torch.Tensor | None = None  # see `seeds`
 
     def __reduce__(self) -> Any:
         return OrderedDict, (), None, None, iter(self.items())  # `torch.load` admits this class by default
@@ -83,16 +80,8 @@ class State(defaultdict[torch.Tensor, Any]):
 States = dict[torch.Tensor, Any]  # a `State`, or whatever a user has put in its place
 
 
-class SharedVersion:
-    """The version counter of tensors that were allocated together."""
-
-    def __init__(self, holder: torch.Tensor) -> None:
-        self.holder = holder  # empty
-        self.unedited = -math.inf  # its value if they started afresh, and nothing but steps has written them since
-
-
 class Origin(NamedTuple):
-    version: SharedVersion
+    version_holder: torch.Tensor  # empty. Tensors that were allocated together share its version counter.
     memory: "weakref.ref[torch.UntypedStorage]"  # dies when the tensor's storage gives that memory up
 
 
@@ -138,28 +127,16 @@ def origin_of(tensor: Any) -> Origin | None:
     return origin if memory is not None and memory.data_ptr() == tensor.data_ptr() else None
 
 
-def mark_unedited(tensor: torch.Tensor) -> None:
-    """It, and all that were allocated with it."""
-    if origin := origin_of(tensor):
-        origin.version.unedited = tensor._version
-
-
-def is_unedited(value: Any) -> bool:
-    """An edit of a DTensor may show only in the wrapper's version."""
-    origin = origin_of(shard := shards.local(value))
-    return bool(origin and shard._version == origin.version.unedited and (value is shard or not value._version))
-
-
 def allocate(layouts: Sequence[Layout], dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
     """Uninitialised."""
     base_tensors = [torch.empty_strided(*layout, dtype=dtype, device=device) for layout in layouts]
     buffers.ask_for_huge_pages(base_tensors)
-    version, allocated = SharedVersion(torch.empty(0, dtype=dtype, device=device)), []
+    version_holder, allocated = torch.empty(0, dtype=dtype, device=device), []
     for base, layout in zip(base_tensors, layouts, strict=True):
         memory = base.untyped_storage()
-        tensor = torch.Tensor._make_subclass(StateTensor, version.holder)
+        tensor = torch.Tensor._make_subclass(StateTensor, version_holder)
         tensor.data = base.set_(memory[0 : memory.nbytes()], 0, *layout) if base.numel() else base
-        tensor._origin = Origin(version, weakref.ref(memory))
+        tensor._origin = Origin(version_holder, weakref.ref(memory))
         allocated.append(tensor)
     return allocated  # type: ignore[return-value]
 

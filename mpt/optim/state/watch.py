@@ -9,7 +9,7 @@ import torch
 from mpt.engine.distributed.shards import local
 from mpt.engine.guard import Guard
 from mpt.optim.state.allocation import StateSpec
-from mpt.optim.state.seeds import is_seeded
+from mpt.optim.state.formats import is_written
 from mpt.optim.state.tensors import ParamState, State, States, edits, origin_of
 
 _address = torch.Tensor.data_ptr
@@ -30,25 +30,25 @@ class Watch:
 
     def __init__(self, state: States, specs: Sequence[StateSpec]) -> None:
         self._specs = specs
-        tensors, aliases, self._seeded = self._look(state)
+        tensors, aliases = self._look(state)
         origins = list(map(origin_of, tensors))
         # While none of them has died, no other tensor can have taken one's id or address.
         self._dead: list[Any] = []
         watched = [*tensors, *aliases, *(origin.memory() for origin in origins if origin)]
         self._weakrefs: list[Any] = [weakref.ref(each, self._dead.append) for each in watched]
         self._ids, self._all = list(map(id, (*tensors, *aliases))), _Snapshot(tensors)
-        self._versions = list(dict.fromkeys(origin.version for origin in origins if origin))
-        self._version_holders = [version.holder for version in self._versions]
+        holders = (origin.version_holder for origin in origins if origin)
+        self._version_holders = list({id(holder): holder for holder in holders}.values())
         self._foreign = [ref for ref, origin in zip(self._weakrefs, origins, strict=False) if not origin]
         self._foreign_snapshot = _Snapshot([ref() for ref in self._foreign])
         self._note_checked(state)
 
-    def _look(self, state: States) -> tuple[list[Any], list[Any], list[bool]]:
-        """The tensors that kernels use, those under the other keys that a user may set, and what a plan knows."""
+    def _look(self, state: States) -> tuple[list[Any], list[Any]]:
+        """The tensors that kernels use, and those under the other keys that a user may set."""
         entries = [(spec, state.get(spec.ref.param) or {}) for spec in self._specs]
         tensors = [local(entry.get(key)) for spec, entry in entries for key in spec.fields]
         aliases = [local(entry.get(key)) for spec, entry in entries for key in spec.group.format.aliases]
-        return tensors, aliases, [is_seeded(spec.group, entry) for spec, entry in entries]
+        return tensors, aliases
 
     def _counters(self) -> list[int]:
         return [edits[0], *(holder._version for holder in self._version_holders)]
@@ -63,8 +63,10 @@ class Watch:
         reporting, counters = self._checked
         if reporting and reporting() is state and self._counters() == counters:
             return not self._foreign or self._foreign_snapshot.holds([ref() for ref in self._foreign])
-        tensors, aliases, seeded = self._look(state)
-        if list(map(id, (*tensors, *aliases))) != self._ids or not self._all.holds(tensors) or seeded != self._seeded:
+        tensors, aliases = self._look(state)
+        if list(map(id, (*tensors, *aliases))) != self._ids or not self._all.holds(tensors):
+            return False
+        if any(map(is_written, aliases)):
             return False
         self._note_checked(state)
         return True
@@ -72,6 +74,4 @@ class Watch:
     def mark_written(self) -> None:
         """Tells autograd of a step, which is no edit. Call it only while `holds`."""
         torch.autograd.graph.increment_version([*self._version_holders, *(ref() for ref in self._foreign)])
-        for version in self._versions:
-            version.unedited += 1
         self._checked = self._checked[0], self._counters()
