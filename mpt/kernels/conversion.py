@@ -10,7 +10,8 @@ from mpt.kernels.quantization import NEAREST
 from mpt.kernels.slots import Coding
 from mpt.kernels.tables import BLOCK
 
-_NAMES = ("decode", "log_header", "encode_log", "decode_log", "over_root", "relative_header", "encode_relative")
+_NAMES: tuple[str, ...] = ("decode", "split", "log_header", "encode_log", "decode_log")
+_NAMES += ("beside_square", "inverse_root", "ratio_size", "relative_header", "inverse_step", "encode_relative")
 _shared = SimpleNamespace(**{name: eager.specialize(getattr(quantization, name)) for name in _NAMES})
 _SCALE_STEP = 1 << 5  # between two neighbouring headers of the relative code
 
@@ -69,19 +70,19 @@ def _exact_if_possible(
 
 
 def _log(values: torch.Tensor, signed: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    never_idle = torch.zeros_like(values, dtype=torch.bool)
+    parts = _shared.split(values, torch.ones_like(values))  # none is idle
     return _exact_if_possible(
-        [_shared.log_header(values, never_idle, signed, finer) for finer in (0, 1)],
-        lambda header: _shared.encode_log(values, header, NEAREST, signed),
+        [_shared.log_header(parts, signed, finer) for finer in (0, 1)],
+        lambda header: _shared.encode_log(parts, header, NEAREST, signed),
         lambda code, header: _shared.decode_log(code.to(torch.int8).int(), header, signed) == values,
     )
 
 
 def _relative(values: torch.Tensor, squares: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    ratios = _shared.over_root(values, squares, squares)
-    header = _shared.relative_header(ratios)
+    ratios = _shared.beside_square(values, squares) * _shared.inverse_root(squares.view(torch.int32))
+    header = _shared.relative_header(_shared.ratio_size(ratios))
     return _exact_if_possible(
         [header, header - _SCALE_STEP, header + _SCALE_STEP],
-        lambda header: _shared.encode_relative(ratios, header, NEAREST),
+        lambda header: _shared.encode_relative(ratios, _shared.inverse_step(header), NEAREST),
         lambda code, header: code.to(torch.int8) * (header << 16).view(torch.float32) == ratios,
     )

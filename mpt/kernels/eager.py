@@ -18,12 +18,16 @@ specialize = Specializer(
         "as_float": lambda bits: bits.view(torch.float32),
         "from_half": lambda bits: bits.short().view(torch.float16).float(),
         "to_half": lambda value: value.half().view(torch.int16).int(),
+        "at_most": lambda x, limit: torch.where(x < limit, x, limit),
         "like": torch.full_like,
         "larger": lambda a, b: a.clamp(min=b),
         "smaller": lambda a, b: a.clamp(max=b),
         "to_float": torch.Tensor.float,
-        "block_max": lambda blocks: blocks.amax(1, keepdim=True),
-        "block_min": lambda blocks: blocks.amin(1, keepdim=True),
+        "upper": lambda bits: bits >> 16,
+        "shortened": lambda bits: bits,
+        "lengthened": lambda bits: bits,
+        "block_max": lambda blocks: blocks.amax(1, keepdim=True) & -0x10000,
+        "block_min": lambda blocks: (blocks & 0x7FFF0000).amin(1, keepdim=True),
     }
 )
 _read, _write = specialize(formats.read_master), specialize(formats.write_master)

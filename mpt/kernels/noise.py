@@ -1,8 +1,12 @@
 """The random bits of stochastic rounding: a pure function of parameter, step, element and which tensor they are for.
 
 So they are the same on both back ends, on every replica, for every launch setting and after a resume, and torch's
-generator is never touched. One counter-based hash of about ten instructions serves two neighbours, where Philox
-would take fifty for each.
+generator is never touched.
+
+Only a chunk is hashed. That gives the coefficients of a quadratic in the number of a pair of neighbours, whose value
+modulo 2^32 is their noise: two multiply-adds, where Philox would take a hundred instructions. The constant term makes
+each value uniform, which is all that unbiased rounding needs. The linear term makes two elements uncorrelated on
+average, and the square keeps a chunk from rounding in stripes when the linear term happens to be small.
 """
 
 from mpt.kernels.primitives import Const, Lanes, Several
@@ -23,14 +27,14 @@ def mix(x: Lanes, key: Lanes) -> Lanes:
 
 
 def chunk_keys(index: Lanes, step: Lanes, chunk: Lanes) -> Several:
-    """A 64-bit key for one chunk, parameter and step, so that no chunk's noise is a shifted copy of another's."""
-    return mix(mix(index + THIRD, step), chunk), mix(mix(step + FOURTH, chunk), index)
+    """The coefficients for one chunk, parameter and step. That of the square is odd, which the low 16 bits need."""
+    constant, linear = mix(mix(index + THIRD, step), chunk), mix(mix(step + FOURTH, chunk), index)
+    return constant, linear, mix(constant, linear) | 1
 
 
 def draw(keys: Several, pair: Lanes) -> Lanes:
     """32 bits for the pair of elements with this number in its chunk."""
-    offset, key = keys
-    return mix(pair + offset, key)
+    return (keys[2] * pair + keys[1]) * pair + keys[0]
 
 
 def noise_for(bits: Lanes, which: Const) -> Lanes:

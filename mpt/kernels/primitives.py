@@ -24,6 +24,7 @@ div: Callable[[Lanes, Lanes], Lanes]  # correctly rounded
 where: Callable[[Lanes, Lanes, Lanes], Lanes]
 magnitude: Callable[[Lanes], Lanes]
 clamp: Callable[[Lanes, Lanes], Lanes]  # to plus or minus a limit; a NaN stays one
+at_most: Callable[[Lanes, Const], Lanes]  # a NaN becomes the limit
 as_bits: Callable[[Lanes], Lanes]  # fp32 reinterpreted as int32
 as_float: Callable[[Lanes], Lanes]  # and back
 as_bits64: Callable[[Lanes], Lanes]  # the same for float64 and int64, in a rule's `prepare` only
@@ -40,22 +41,28 @@ store_if: Callable[[Lanes, Lanes, Const, Any, Lanes], None]  # (condition, ...):
 pair_numbers: Callable[[Any], Lanes]  # (tile): for each two neighbours, their index within their chunk, as int32
 halves: Callable[[Lanes, Any], Lanes]  # (an int32 for each pair, tile): its low 16 bits, then its high ones
 load_factors: Callable[[Any, Several, Any], Lanes]  # (`Tables.factors`, row, tile): each element's unit's factor
-larger: Callable[[Lanes, Lanes], Lanes]  # of two int32s
+larger: Callable[[Lanes, Lanes], Lanes]  # of two integers
 smaller: Callable[[Lanes, Lanes], Lanes]
-to_float: Callable[[Lanes], Lanes]  # an int32's value as fp32
-# For 8-bit moments. What has one value for each block combines with what is `by_block`.
+to_float: Callable[[Lanes], Lanes]  # an integer's value as fp32
+# For 8-bit moments. A short is an integer that fits in 16 bits, and a back end may keep it in so few. Codes are loaded
+# and stored as shorts.
+upper: Callable[[Lanes], Lanes]  # the upper half of an int32, `shortened` or not, as a short
+shortened: Callable[[Lanes], Lanes]  # an int32 whose upper half alone counts: the CPU keeps that half, others all of it
+lengthened: Callable[[Lanes], Lanes]  # and back, for one whose lower half was zero
+# What has one value for each block combines with what is `by_block`.
 by_block: Callable[[Lanes], Lanes]
 by_element: Callable[[Lanes], Lanes]  # and back
-block_max: Callable[[Lanes], Lanes]  # of int32s
-block_min: Callable[[Lanes], Lanes]
+block_max: Callable[[Lanes], Lanes]  # of what is `shortened`: an int32 whose lower half is zero
+block_min: Callable[[Lanes], Lanes]  # the same without the sign bit, which puts small negatives above inf
+each_block: Callable[[Any, Several], Any]  # (function, arguments): a call, which a back end may make block by block
 inside: Callable[[Lanes, Any], Lanes]  # (fp32, tile): with zeros past the tensor's end
 load_headers: Callable[[Lanes, Any], Lanes]  # (address, tile)
 store_headers: Callable[[Lanes, Any, Lanes], None]  # (address, tile, headers)
 
 larger = smaller = to_float = by_block = by_element = block_max = block_min = inside = NotImplemented
-load_headers = store_headers = NotImplemented
+upper = shortened = lengthened = each_block = load_headers = store_headers = NotImplemented
 sqrt = div = where = magnitude = clamp = as_bits = as_float = from_half = to_half = NotImplemented
-as_bits64 = as_float64 = double = like = NotImplemented
+as_bits64 = as_float64 = double = like = at_most = NotImplemented
 single = power = load = store = store_if = pair_numbers = halves = load_factors = NotImplemented
 
 # Stands for a module-level name whose value differs for each compiled variant.

@@ -9,27 +9,39 @@ An outlier must not spoil its block, so no code is linear in the moment itself:
 
 Given 16 uniform bits of noise, each rounds up with the probability that makes it unbiased. Given `NEAREST`, it rounds
 to nearest. Values are `by_block`, and a header is one value for each block.
+
+What a log code stands for has only bf16's bits. So magnitudes are `shortened` and codes are shorts, and a CPU takes
+twice as many of them at a time. No arithmetic on them may overflow 16 bits.
 """
 
+from enum import IntEnum
+
 from mpt.kernels.primitives import (
+    INF,
     Const,
     Lanes,
     Several,
     as_bits,
     as_float,
+    at_most,
     block_max,
     block_min,
     div,
     larger,
+    lengthened,
     like,
+    magnitude,
+    shortened,
     smaller,
     to_float,
+    upper,
     where,
 )
 from mpt.kernels.slots import Coding
 
 NEAREST = 0x8000
-SIZE_BITS, INF_BITS, NAN_BITS = 0x7FFFFFFF, 0x7F800000, 0x7FC00000
+SIGN_BIT, SIZE_BITS, INF_BITS, NAN_BITS = -0x80000000, 0x7FFFFFFF, 0x7F800000, 0x7FC00000
+SMALLEST = 1 << 16  # the bits of the smallest bf16. A magnitude below it counts as zero.
 
 # A step of the log code is 2^shift bit patterns: from 128 steps in each binade down to one. Steps never straddle a
 # binade, so rounding the bits is unbiased, and a value that does not change stays exact when the base moves.
@@ -41,21 +53,38 @@ IDLE_SHIFT = 21  # the coarsest step that an element without a gradient can forc
 
 def size_bits(value: Lanes) -> Lanes:
     """As integers, magnitudes keep their order. A NaN counts as infinite."""
-    return smaller(as_bits(value) & SIZE_BITS, INF_BITS)
+    return as_bits(at_most(magnitude(value), INF))
 
 
-def log_header(value: Lanes, is_idle: Lanes, signed: Const, finer: Const) -> Lanes:
-    """With the finest step that is sure to span the block, or with one whose shift is less by `finer`."""
+class Split(IntEnum):
+    """What the log code needs of an element. All but the first are `shortened`."""
+
+    BITS = 0  # its `size_bits`
+    SIZE = 1  # the same
+    SIGN = 2  # negative if it is
+    BELOW = 3  # SIZE less SMALLEST: negative for zero, which `block_min` then leaves out
+    ACTIVE_BELOW = 4  # the same if the element has a gradient, else negative
+
+
+def split(value: Lanes, grad: Lanes) -> Several:
     bits = size_bits(value)
-    top = block_max(bits)
+    size = shortened(bits)
+    below = size - shortened(SMALLEST)
+    return bits, size, shortened(as_bits(value)), below, below | shortened(where(grad == 0.0, -1, 0))
+
+
+def log_header(value: Several, signed: Const, finer: Const) -> Lanes:
+    """With the finest step that is sure to span the block, or with one whose shift is less by `finer`."""
+    top = block_max(value[Split.SIZE]) - SMALLEST
     floor = top - (((128 if signed else 256) - SPARE_STEPS - 1) << IDLE_SHIFT)
-    low = smaller(block_min(where(bits == 0, INF_BITS, where(is_idle, larger(bits, floor), bits))), top)
+    low = smaller(smaller(larger(block_min(value[Split.BELOW]), floor), block_min(value[Split.ACTIVE_BELOW])), top)
     # The exponent of span / steps, rounded up.
     needed = (as_bits(to_float(top - low) * (2.0 / ((128 if signed else 256) - SPARE_STEPS))) >> 23) - 127
     shift = smaller(larger(needed - finer, FINEST), COARSEST)
     if signed:  # even the coarsest step may not span it
         low = larger(low, top - (125 << COARSEST))
-    base = larger(low - (1 << shift), 0) & (-1 << larger(shift, BASE_SHIFT))  # so that code 1 is not above `low`
+    # So that code 1 is not above the lowest value.
+    base = larger(low + SMALLEST - (1 << shift), 0) & (-1 << larger(shift, BASE_SHIFT))
     return (base >> (BASE_SHIFT - 3)) | (shift - FINEST)
 
 
@@ -63,57 +92,78 @@ def log_base(header: Lanes) -> Lanes:
     return (header & 0xFFF8) << (BASE_SHIFT - 3)
 
 
-def encode_log(value: Lanes, header: Lanes, noise: Lanes, signed: Const) -> Lanes:
-    """A square that is too small for code 1 is rounded up to it, so that only a true zero is stored as zero."""
-    bits = size_bits(value)
-    code = (((bits - log_base(header)) >> (header & 7)) + noise) >> FINEST
+def round_size(value: Several, header: Lanes, noise: Lanes, least: Const) -> Lanes:
+    """The magnitude, `shortened`, plus noise of up to one step, and no less than that of the code `least`.
+    Cutting it down to a whole step, which changes no exponent, gives what is stored."""
+    size = shortened(value[Split.BITS] + (noise << (header & 7)))
+    return larger(size, shortened(log_base(header) + (least << (FINEST + (header & 7)))))
+
+
+def encode_log(value: Several, header: Lanes, noise: Lanes, signed: Const) -> Lanes:
+    """A square that is too small for code 1 is rounded up to it, so that only zero is stored as zero."""
+    size = round_size(value, header, noise, 0 if signed else 1)
+    steps = upper((size - shortened(log_base(header))) >> (header & 7))
     if signed:
-        return where(value < 0.0, 0 - larger(code, 0), larger(code, 0))
+        return where(value[Split.SIGN] < 0, 0 - steps, steps)
     else:
-        return larger(code, smaller(bits, 1))
+        return where(value[Split.BELOW] < 0, 0, steps)
 
 
-def log_bits(steps: Lanes, header: Lanes) -> Lanes:
-    """The value of a code other than 0."""
-    return log_base(header) + (steps << ((header & 7) + FINEST))
+def decoded_size(steps: Lanes, header: Lanes) -> Lanes:
+    """`shortened`"""
+    # A GPU multiplies and adds in one instruction. The last term is 0, and keeps its compiler from shifting instead.
+    step = (1 << (FINEST + (header & 7))) | (header >> 31)
+    return where(steps == 0, 0, shortened(log_base(header)) + steps * shortened(step))
 
 
 def decode_log(code: Lanes, header: Lanes, signed: Const) -> Lanes:
-    steps = larger(code, 0 - code) if signed else code & 0xFF
-    size = as_float(where(steps == 0, 0, log_bits(steps, header)))
     if signed:
-        return where(code < 0, size * -1.0, size)
+        size = decoded_size(larger(code, 0 - code), header)
+        return as_float(lengthened(where(code < 0, size | shortened(SIGN_BIT), size)))
     else:
-        return size
+        return as_float(lengthened(decoded_size(code & 0xFF, header)))
 
 
-def half_exponent(square: Lanes) -> Lanes:
-    """In the place of an fp32's exponent."""
-    return (as_bits(square) >> 1) & 0x3F800000
+def root(square_size: Lanes) -> Lanes:
+    """Of a `shortened` square, rounded to a power of two, so that multiplying by it is exact."""
+    return as_float(lengthened(((square_size >> 1) + shortened(64 << 23)) & shortened(INF_BITS)))
 
 
-def over_root(value: Lanes, square: Lanes, stored_square: Lanes) -> Lanes:
-    """The root is rounded to a power of two, so this is exact. Beside a square of 0 or inf, a moment is dropped."""
-    size = as_float(size_bits(square))
-    return where(size < size + size, value * as_float((190 << 23) - half_exponent(stored_square)), 0.0)
+def inverse_root(square_size: Lanes) -> Lanes:
+    return as_float(lengthened((shortened((191 << 23) - 1) - (square_size >> 1)) & shortened(INF_BITS)))
 
 
-def relative_header(ratio: Lanes) -> Lanes:
+def beside_square(value: Lanes, square: Lanes) -> Lanes:
+    """Beside a square of 0 or inf, a moment is dropped."""
+    bits = size_bits(square)
+    return where((bits >= SMALLEST) & (bits < INF_BITS), value, 0.0)
+
+
+def ratio_size(ratio: Lanes) -> Lanes:
+    return shortened(as_bits(ratio)) & shortened(SIZE_BITS)
+
+
+def relative_header(sizes: Lanes) -> Lanes:
     """The size of a step, as a bf16 with two bits of mantissa. So it seldom changes, which spares a slow average
     from being rounded anew at every step."""
-    step = as_bits(as_float(block_max(as_bits(ratio) & SIZE_BITS)) * (1.0 / 126.5)) & SIZE_BITS
+    peak = as_float(block_max(sizes) | 0xFFFF)
+    step = as_bits(peak * (1.0 / 126.5)) & SIZE_BITS
     return ((larger(smaller(step, NAN_BITS), 8 << 23) + 0x1FFFFF) >> 21) << 5
 
 
-def encode_relative(ratio: Lanes, header: Lanes, noise: Lanes) -> Lanes:
-    # From 256 to 512, fp32 has 15 bits below the point.
+def inverse_step(header: Lanes) -> Lanes:
     step = as_float(header << 16)
-    fixed = as_bits(ratio * div(like(step, 1.0), step) + 384.0)
-    return (fixed + (noise >> 1) - 0x43C00000) >> 15
+    return div(like(step, 1.0), step)
 
 
-def decode_relative(code: Lanes, header: Lanes, square: Lanes) -> Lanes:
-    return to_float(code) * as_float(header << 16) * as_float(half_exponent(square) + (64 << 23))
+def encode_relative(ratio: Lanes, inverse: Lanes, noise: Lanes) -> Lanes:
+    """Only the low byte is the code."""
+    # From 512 to 1024, fp32 has 14 bits below the point.
+    return upper((as_bits(ratio * inverse + 768.0) << 2) + noise)
+
+
+def decode_relative(code: Lanes, header: Lanes, square_size: Lanes) -> Lanes:
+    return to_float(code) * as_float(header << 16) * root(square_size)
 
 
 def decode(codes: Several, headers: Several, k: Const, coding: Const) -> Lanes:
@@ -121,17 +171,4 @@ def decode(codes: Several, headers: Several, k: Const, coding: Const) -> Lanes:
     if coding >= Coding.SQUARE:
         return decode_log(codes[k], headers[k], coding == Coding.SIGNED)
     else:
-        return decode_relative(codes[k], headers[k], decode_log(codes[coding], headers[coding], False))
-
-
-def encode(values: Several, noises: Several, is_idle: Lanes, k: Const, coding: Const) -> Several:
-    """Its codes and its header. The compilers encode a square only once, however many moments refer to it."""
-    if coding >= Coding.SQUARE:
-        header = log_header(values[k], is_idle, coding == Coding.SIGNED, 0)
-        return encode_log(values[k], header, noises[k], coding == Coding.SIGNED), header
-    else:
-        beside = log_header(values[coding], is_idle, False, 0)
-        stored = as_float(log_bits(encode_log(values[coding], beside, noises[coding], False), beside))
-        ratio = over_root(values[k], values[coding], stored)
-        header = relative_header(ratio)
-        return encode_relative(ratio, header, noises[k]), header
+        return decode_relative(codes[k], headers[k], decoded_size(codes[coding] & 0xFF, headers[coding]))

@@ -1,42 +1,33 @@
 """The update of one tile of elements: load, apply the rule, store. A back end says what a tile is."""
 
-# Triton cannot unpack a tuple into another.
-# ruff: noqa: RUF005
-
 from collections.abc import Iterable
 from typing import Any
 
 from mpt.kernels.formats import narrow, narrow_randomly, read_master, widen, write_master
-from mpt.kernels.noise import STATE_NOISE, WEIGHT_NOISE, draw, noise_for
+from mpt.kernels.noise import WEIGHT_NOISE, draw, noise_for
 from mpt.kernels.primitives import (
     PER_VARIANT,
     Lanes,
     Several,
     as_bits,
-    by_block,
-    by_element,
     clamp,
+    each_block,
     halves,
-    inside,
+    like,
     load,
     load_factors,
-    load_headers,
     magnitude,
     pair_numbers,
     store,
-    store_headers,
     store_if,
     where,
 )
-from mpt.kernels.quantization import decode, encode
+from mpt.kernels.slot_io import read_state, write_coded, write_state
 from mpt.kernels.specs import Dtype, Master, ReduceSpec, UpdateSpec
 from mpt.kernels.tables import Coef, Row
 
 apply_rule = reduction_operands = GRAD_DTYPE = WEIGHT_DTYPE = MASTER_FORMAT = MASTER_DTYPE = HAS_MASTER = PER_VARIANT
-SCALES = CLAMPS = HAS_UNITS = SKIP_UNCHANGED = KEEPS_WEIGHT = LOADS_WEIGHT = SCRATCH = PER_VARIANT
-SLOTS = STATE_STREAMS = PER_VARIANT
-# Triton takes no tuple as a constant, so each of these packs a byte for each of the state's streams.
-STATE_DTYPES = CODINGS = LOADED = PER_VARIANT
+SCALES = CLAMPS = HAS_UNITS = SKIP_UNCHANGED = KEEPS_WEIGHT = LOADS_WEIGHT = SCRATCH = IN_BLOCKS = PER_VARIANT
 
 
 def _packed(values: Iterable[int]) -> int:
@@ -44,7 +35,7 @@ def _packed(values: Iterable[int]) -> int:
 
 
 def constants(spec: UpdateSpec) -> dict[str, Any]:
-    """The values of the names above, and of those that a back end's update kernel reads."""
+    """The values of the names above, and of those that `slot_io` and a back end's update kernel read."""
     return {
         "apply_rule": spec.emitted.operands if spec.emitted else spec.rule.apply,
         "GRAD_DTYPE": spec.grad,
@@ -79,47 +70,19 @@ def reduction_constants(spec: ReduceSpec) -> dict[str, Any]:
     return {**constants(spec.update), "reduction_operands": operands, "LOADED": loaded, **sums}
 
 
-def read_state(row: Several, tile: Several, unused: Lanes) -> Several:
-    """The state's streams in fp32, with `unused` in place of those that this pass does not need."""
-    stored: Several = ()
-    headers: Several = ()
-    for k in range(STATE_STREAMS):
-        if (LOADED >> 8 * k) & 255 == 0:
-            stored, headers = stored + (unused,), headers + (unused,)
-        elif (STATE_DTYPES >> 8 * k) & 255 == Dtype.INT8:
-            stored = stored + (by_block(load(row[Row.STATE + k], Dtype.INT8, tile)),)
-            headers = headers + (load_headers(row[Row.STATE + STATE_STREAMS + k], tile),)
-        else:
-            bits = load(row[Row.STATE + k], (STATE_DTYPES >> 8 * k) & 255, tile)
-            stored, headers = stored + (widen(bits, (STATE_DTYPES >> 8 * k) & 255),), headers + (unused,)
-    state: Several = ()
-    for k in range(STATE_STREAMS):
-        if (LOADED >> 8 * k) & 255 != 0 and (STATE_DTYPES >> 8 * k) & 255 == Dtype.INT8:
-            state = state + (by_element(decode(stored, headers, k, (CODINGS >> 8 * k) & 255)),)
-        else:
-            state = state + (stored[k],)
-    return state
+def scales_once(coefs: Several) -> Lanes:
+    """Whether `with_one_scaling` changes nothing, which holds in all but extreme steps; see `gradient_coefs`."""
+    if SCALES and not CLAMPS:
+        return (coefs[Coef.COARSE] == 1.0) & (coefs[Coef.UNSCALE] == 1.0)
+    else:
+        return coefs[Coef.COARSE] == 1.0
 
 
-def write_state(row: Several, tile: Several, state: Several, g: Lanes, bits: Lanes) -> None:
-    """`bits` are the tile's `noise.draw`."""
-    values: Several = ()
-    noises: Several = ()
-    for k in range(SLOTS):
-        if (STATE_DTYPES >> 8 * k) & 255 == Dtype.INT8:
-            values = values + (by_block(inside(state[k], tile)),)
-            noises = noises + (by_block(halves(noise_for(bits, STATE_NOISE + k), tile)),)
-        else:  # only to keep the others in their places
-            values, noises = values + (g,), noises + (g,)
-    for k in range(SLOTS):
-        if (STATE_DTYPES >> 8 * k) & 255 == Dtype.INT8:
-            codes, headers = encode(values, noises, by_block(g) == 0.0, k, (CODINGS >> 8 * k) & 255)
-            store(row[Row.STATE + k], Dtype.INT8, tile, by_element(codes))
-            store_headers(row[Row.STATE + STATE_STREAMS + k], tile, headers)
-        else:
-            noise = halves(noise_for(bits, STATE_NOISE + k), tile)
-            rounded = narrow_randomly(state[k], (STATE_DTYPES >> 8 * k) & 255, noise)
-            store(row[Row.STATE + k], (STATE_DTYPES >> 8 * k) & 255, tile, rounded)
+def with_one_scaling(coefs: Several) -> Several:
+    """With constants, so that the compilers drop those multiplications."""
+    one = like(coefs[Coef.COARSE], 1.0)
+    unscale = coefs[Coef.UNSCALE] if CLAMPS else one
+    return coefs[: Coef.UNSCALE] + (unscale, coefs[Coef.LIMIT], one) + coefs[Coef.FACTOR :]  # noqa: RUF005
 
 
 def read_tile(row: Several, coefs: Several, factors: Lanes, tile: Several, grad_tile: Several) -> Several:
@@ -155,23 +118,32 @@ def update_tile(
     row: Several, coefs: Several, factors: Lanes, keys: Several, tile: Several, grad_tile: Several
 ) -> Lanes:
     """Returns the new weights. `keys` are the chunk's `noise.chunk_keys`."""
+    w, coded = each_block(update_elements, (row, coefs, factors, keys, tile, grad_tile))
+    if IN_BLOCKS and SCRATCH == 0:
+        write_coded(row, tile, *coded)
+    return w
+
+
+def update_elements(
+    row: Several, coefs: Several, factors: Lanes, keys: Several, tile: Several, grad_tile: Several
+) -> Several:
+    """All that needs no neighbour. Returns the new weights, and what `write_state` does."""
     w, g, state, grad, master_bits = read_tile(row, coefs, factors, tile, grad_tile)
     results = apply_rule(w, g, state, coefs[Coef.RULE :])
     if SCRATCH != 0:
         store(row[SCRATCH], Dtype.BF16, tile, narrow(results[0], Dtype.BF16))
-    elif KEEPS_WEIGHT:
-        write_state(row, tile, results[1:], g, draw(keys, pair_numbers(tile)))
-        if HAS_MASTER:
-            store_if(as_bits(w) != as_bits(master_bits), row[Row.MASTER], Dtype.FP32, tile, w)
+        return w, w
     else:
-        w = write_tile(row, keys, tile, results, g, grad)
-    return w
+        bits = draw(keys, pair_numbers(tile))
+        if not KEEPS_WEIGHT:
+            w = write_weight(row, tile, results[0], grad, bits)
+        elif HAS_MASTER:
+            store_if(as_bits(w) != as_bits(master_bits), row[Row.MASTER], Dtype.FP32, tile, w)
+        return w, write_state(row, tile, results[1:], g, bits)
 
 
-def write_tile(row: Several, keys: Several, tile: Several, results: Several, g: Lanes, grad: Lanes) -> Lanes:
-    """Stores a rule's results. Returns the weights as they are stored, widened."""
-    w, state = results[0], results[1:]
-    bits = draw(keys, pair_numbers(tile))
+def write_weight(row: Several, tile: Several, w: Lanes, grad: Lanes, bits: Lanes) -> Lanes:
+    """Returns it as it is stored, widened."""
     if MASTER_FORMAT == Master.NONE:
         weight = narrow_randomly(w, WEIGHT_DTYPE, halves(noise_for(bits, WEIGHT_NOISE), tile))
     else:
@@ -183,5 +155,4 @@ def write_tile(row: Several, keys: Several, tile: Several, results: Several, g: 
         store(row[Row.WEIGHT], WEIGHT_DTYPE, tile, weight)
     if HAS_MASTER:
         store(row[Row.MASTER], MASTER_DTYPE, tile, master_bits)
-    write_state(row, tile, state, g, bits)
     return widen(weight, WEIGHT_DTYPE)

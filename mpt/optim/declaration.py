@@ -94,6 +94,7 @@ def _compile(cls: Any, rule: Callable[..., Any], items: tuple[tuple[str, Any], .
     hypers = dict(items)
     optional = [key for key, allowed in cls._ranges.items() if allowed.none_if_zero]
     switches = [key for key, value in hypers.items() if value is True or (key in optional and value is not None)]
+    switches = [key for key in switches if key not in cls._fixed_options]
     author = next(base for base in cls.__mro__ if "rule" in vars(base))
     name = re.sub(r"[^a-z0-9]", "_", "_".join((author.__name__, *switches)).lower())
     traced = trace(rule, slots(cls), hypers)

@@ -38,37 +38,28 @@ def _stored_as(dtype: int) -> Any:
     return I8 if dtype == Dtype.INT8 else I16
 
 
-def _pairs(tile: VectorTile) -> VectorTile:
-    return VectorTile(tile.at >> 1, tile.lanes, tile.ahead // 2)
-
-
 def load(address: Vector, dtype: int, tile: VectorTile) -> Vector:
-    if tile.half:
-        pairs = read(address, I32, _pairs(tile))
-        return (pairs if tile.half.is_odd else pairs << 16) >> 16
-    return read(address, F32, tile) if dtype == Dtype.FP32 else read(address, _stored_as(dtype), tile).cast("sext", I32)
+    if dtype == Dtype.FP32:
+        return read(address, F32, tile)
+    return read(address, _stored_as(dtype), tile).cast("sext", I16 if dtype == Dtype.INT8 else I32)
 
 
 def store(address: Vector, dtype: int, tile: VectorTile, value: Vector) -> None:
-    if not tile.half:
-        write(address, tile, value if dtype == Dtype.FP32 else value.cast("trunc", _stored_as(dtype)))
-    elif tile.half.is_odd:
-        write(address, _pairs(tile), (tile.half.even_stores.pop(0) & 0xFFFF) | (value << 16))
-    else:
-        tile.half.even_stores.append(value)
+    write(address, tile, value if dtype == Dtype.FP32 else value.cast("trunc", _stored_as(dtype)))
+
+
+def upper(bits: Any) -> Any:
+    if isinstance(bits, int):
+        return bits >> 16
+    return bits if bits.element == I16 else (bits >> 16).cast("trunc", I16)
+
+
+def lengthened(shorts: Vector) -> Vector:
+    return shorts.cast("zext", I32) << 16
 
 
 def _blocks(tile: VectorTile) -> VectorTile:
     return VectorTile(tile.at >> (BLOCK.bit_length() - 1), max(1, tile.lanes // BLOCK))
-
-
-def _fold_blocks(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
-    """One lane for each block, by halves."""
-    half = BLOCK
-    while half := half // 2:
-        firsts = [lane for lane in range(x.lanes) if not lane & half]
-        x = combine(x.pick(firsts), x.pick([lane + half for lane in firsts]))
-    return x
 
 
 def load_headers(address: Vector, tile: VectorTile) -> Vector:
@@ -92,13 +83,11 @@ def smaller(a: Vector, b: Any) -> Vector:
 
 
 def pair_numbers(tile: VectorTile) -> Vector:
-    pairs = tile if tile.half else tile._replace(lanes=max(1, tile.lanes // 2))
+    pairs = tile._replace(lanes=max(1, tile.lanes // 2))
     return ((tile.at & (CHUNK - 1)) >> 1).cast("trunc", I32) + _lane_numbers(pairs)
 
 
 def halves(bits: Vector, tile: VectorTile) -> Vector:
-    if tile.half:
-        return (bits >> 16 if tile.half.is_odd else bits) & 0xFFFF
     if tile.lanes == 1:
         return where((tile.at & 1) == 0, bits, bits >> 16) & 0xFFFF
     return bits.emit("bitcast", ir.VectorType(I16, tile.lanes)).cast("zext", I32)
@@ -171,6 +160,7 @@ _PRIMITIVES = {
     "where": where,
     "like": lambda x, value: constant(x, x.element, value, x.lanes),
     "clamp": clamp,
+    "at_most": smaller,
     "magnitude": lambda x: x.call("fabs"),
     "as_bits": lambda x: x.cast("bitcast", I32),
     "as_float": lambda x: x.cast("bitcast", F32),
@@ -183,10 +173,12 @@ _PRIMITIVES = {
     "larger": larger,
     "smaller": smaller,
     "to_float": lambda x: x.cast("sitofp", F32),
+    "upper": upper,
+    "shortened": upper,
+    "lengthened": lengthened,
+    "each_block": lambda function, arguments: function(*arguments),
     "by_block": lambda x: x,  # a value for each block is repeated where it meets one for each element
     "by_element": lambda x: x,
-    "block_max": lambda x: _fold_blocks(x, larger),
-    "block_min": lambda x: _fold_blocks(x, smaller),
     "inside": inside,
     "load_headers": load_headers,
     "store_headers": store_headers,

@@ -2,9 +2,10 @@
 
 import functools
 import operator
+import os
 from collections.abc import Iterable
 
-from mpt.kernels.cpu import threads, vectors
+from mpt.kernels.cpu import blocks, pairs, threads, vectors
 from mpt.kernels.cpu.jit import Pointer, claim, compile_kernel, extent, floats, int32s, int64s
 from mpt.kernels.cpu.lanes import traced
 from mpt.kernels.cpu.threads import Arg
@@ -14,14 +15,14 @@ from mpt.kernels.noise import chunk_keys
 from mpt.kernels.primitives import PER_VARIANT, as_bits, where
 from mpt.kernels.specs import Dtype, PassSpec, UpdateSpec
 from mpt.kernels.tables import BLOCK, CHUNK, Coef, Row, Span, Status, Tables
-from mpt.kernels.tile import constants, update_tile
+from mpt.kernels.tile import constants, scales_once, update_tile, with_one_scaling
 
 update_chunk = FLAGS_NONFINITE = READS = BYPASSES = SLOTS = ROW_COLUMNS = COEF_COLUMNS = PER_VARIANT
 IN_BLOCKS = IN_PAIRS = WRITTEN = PER_VARIANT
 
 _LANES = 32  # one cache line of each 16-bit stream
-_BLOCKS = 4  # of 8-bit moments in a tile: their headers are worked out together, and their latencies overlap
-_AHEAD = 512  # elements; without software prefetch this pass takes 1.3 times as long on Zen 5
+_BLOCKS = int(os.environ.get("BL", 16))  # of 8-bit moments in a tile: their headers are worked out together, and their latencies overlap
+_AHEAD = int(os.environ.get("AH", 512))  # elements; without software prefetch this pass takes 1.3 times as long on Zen 5
 _BEYOND_CACHE = 32 << 20  # bytes
 
 
@@ -31,21 +32,21 @@ def update_range(at: Vector, coefs_at: Vector, factors: Vector, status: Vector, 
     keys = chunk_keys(row[Row.NOISE].cast("trunc", I32), as_bits(coefs[Coef.STEP]), chunk.cast("trunc", I32))
     ahead = _AHEAD if SLOTS else 4 * _AHEAD  # with fewer streams, each must prefetch further ahead
 
+    def update(tile: VectorTile, grad_tile: VectorTile, coefs: tuple[Vector, ...]) -> None:
+        written = update_tile(row, coefs, factors, keys, tile, grad_tile)
+        if FLAGS_NONFINITE:
+            with vectors.only_if(written - written != 0.0):
+                flag = VectorTile(vectors.constant(status, I64, Status.NONFINITE), 1)
+                vectors.write(status, flag, vectors.constant(status, I64, 1))
+
     def sweep(start: Vector, stop: Vector, bypasses: bool) -> None:
         # The compiler drops an unused load but not its prefetch, so prefetch only what the rule reads.
-        if IN_BLOCKS:
-            tiles = vectors.block_tiles(start, stop, _BLOCKS * BLOCK, ahead)
-        elif IN_PAIRS:
-            tiles = vectors.paired_tiles(start, stop, 2 * _LANES, ahead)  # longer tiles hide the divisions
-        else:
-            tiles = vectors.tiles(start, stop, _LANES, ahead if Row.WEIGHT in READS else 0, bypasses)
-        for tile in tiles:
-            grad_tile = tile if tile.half else tile._replace(ahead=ahead if Row.GRAD in READS and tile.lanes > 1 else 0)
-            written = update_tile(row, coefs, factors, keys, tile, grad_tile)
-            if FLAGS_NONFINITE:
-                with vectors.only_if(written - written != 0.0):
-                    flag = VectorTile(vectors.constant(status, I64, Status.NONFINITE), 1)
-                    vectors.write(status, flag, vectors.constant(status, I64, 1))
+        lanes = _BLOCKS * BLOCK if IN_BLOCKS else 2 * _LANES if IN_PAIRS else _LANES  # longer tiles hide the divisions
+        middle = where(scales_once(coefs), stop - ((stop - start) & (lanes - 1)), start)
+        for tile in vectors.whole_tiles(start, middle, lanes, ahead if Row.WEIGHT in READS else 0, bypasses):
+            update(tile, tile._replace(ahead=ahead if Row.GRAD in READS else 0), with_one_scaling(coefs))
+        for tile in vectors.ragged_blocks(middle, stop) if IN_BLOCKS else vectors.whole_tiles(middle, stop, 1):
+            update(tile, tile, coefs)
 
     if BYPASSES:
         # Such stores need a fence before another thread reads them: the atomic add in `claim` is one.
@@ -74,13 +75,16 @@ def _kernel(spec: UpdateSpec, bypasses: bool) -> threads.Kernel:
     in_pairs = set(spec.streams.values()) <= {Dtype.BF16, Dtype.INT16} and not (
         spec.units or bypasses or spec.rule.skip_unchanged
     )
+    in_pairs = in_pairs and spec.rule.reads == (Row.GRAD, Row.WEIGHT)
     body = traced(
         update_range,
         **constants(spec),
         READS=spec.rule.reads,
         BYPASSES=bypasses,
         WRITTEN=spec.written,
-        IN_PAIRS=in_pairs and spec.rule.reads == (Row.GRAD, Row.WEIGHT),
+        IN_PAIRS=in_pairs,
+        **(pairs.PRIMITIVES if in_pairs or spec.headers else {}),
+        **(blocks.PRIMITIVES if spec.headers else {}),
     )
     return compile_kernel(_update, f"{spec.key}_bypassing" if bypasses else spec.key, update_chunk=body)
 

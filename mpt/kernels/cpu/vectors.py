@@ -68,8 +68,13 @@ class Vector:
         name = f"llvm.{name}.v{self.lanes}{self.element.intrinsic_name}"
         return Vector(self.builder, _call(self.builder, name, self.value.type, operands))
 
-    def pick(self, lanes: Any) -> "Vector":
-        return self.emit("shuffle_vector", self.value, ir.VectorType(I32, len(lanes))(list(lanes)))
+    def pick(self, lanes: Any, more: "Vector | None" = None) -> "Vector":
+        """The lanes of `more` are numbered after its own."""
+        second = self if more is None else more
+        return self.emit("shuffle_vector", second.value, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+    def joined(self, other: "Vector") -> "Vector":
+        return self.pick(range(2 * self.lanes), other)
 
     def fold(self, combine: Callable[["Vector", "Vector"], "Vector"], lanes: int = 1) -> "Vector":
         """Reduces to so many lanes, by halves."""
@@ -91,6 +96,8 @@ def _alike(*operands: Any, lanes: int = 1) -> list[Vector]:
     vectors = [x for x in operands if isinstance(x, Vector)]
     lanes = max(lanes, *(x.lanes for x in vectors))
     vectors = [x if isinstance(x, Vector) else constant(vectors[0], vectors[0].element, x) for x in operands]
+    if any(x.element == I16 for x in vectors):  # such as a block's shift, beside its shorts
+        vectors = [x.cast("trunc", I16) for x in vectors]
     return [x if x.lanes == lanes else x.pick([k * x.lanes // lanes for k in range(lanes)]) for x in vectors]
 
 
@@ -136,41 +143,25 @@ class VectorTile(NamedTuple):
     ahead: int = 0  # prefetch this many elements ahead of each load
     bypasses: bool = False  # stores go around the cache; their address must be a multiple of 64
     existing: Vector | None = None  # how many of its elements exist, if not all do
-    half: "Half | None" = None
 
 
-class Half(NamedTuple):
-    """Says that a tile's lanes are every second element of 16-bit streams. Two neighbours lie in one 32-bit lane, so
-    they are split and joined by shifts, where widening and narrowing in order would take shuffles."""
-
-    is_odd: bool
-    even_stores: list[Vector]  # the even half's values, held until the odd half stores both
+def whole_tiles(start: Vector, stop: Vector, lanes: int, ahead: int = 0, bypasses: bool = False) -> Iterator[VectorTile]:
+    """Emits the caller's loop body, in a loop."""
+    with cgutils.for_range_slice(start.builder, start.scalar(), stop.scalar(), I64(lanes)) as (at, _):
+        yield VectorTile(Vector(start.builder, at), lanes, ahead, bypasses)
 
 
-def tiles(start: Vector, stop: Vector, lanes: int, ahead: int, bypasses: bool = False) -> Iterator[VectorTile]:
-    """Emits the caller's loop body twice: for whole vectors, then for single elements."""
+def tiles(start: Vector, stop: Vector, lanes: int, ahead: int) -> Iterator[VectorTile]:
+    """Emits it twice: for whole vectors, then for single elements."""
     middle = stop - ((stop - start) & (lanes - 1))
-    for a, b, width in ((start, middle, lanes), (middle, stop, 1)):
-        with cgutils.for_range_slice(start.builder, a.scalar(), b.scalar(), I64(width)) as (at, _):
-            yield VectorTile(Vector(start.builder, at), width, ahead if width > 1 else 0, bypasses and width > 1)
+    yield from whole_tiles(start, middle, lanes, ahead)
+    yield from whole_tiles(middle, stop, 1)
 
 
-def paired_tiles(start: Vector, stop: Vector, lanes: int, ahead: int) -> Iterator[VectorTile]:
-    """As `tiles`, but whole vectors come as two halves. `start` must be even."""
-    for tile in tiles(start, stop, lanes, ahead):
-        stores: list[Vector] = []
-        halves = (VectorTile(tile.at, lanes // 2, 0 if odd else ahead, half=Half(odd, stores)) for odd in (False, True))
-        yield from halves if tile.lanes > 1 else [tile]
-
-
-def block_tiles(start: Vector, stop: Vector, lanes: int, ahead: int) -> Iterator[VectorTile]:
-    """As `tiles`, but what is left at the end comes in single blocks of 8-bit moments, the last perhaps a short one."""
-    middle = stop - ((stop - start) & (lanes - 1))
-    with cgutils.for_range_slice(start.builder, start.scalar(), middle.scalar(), I64(lanes)) as (at, _):
-        yield VectorTile(Vector(start.builder, at), lanes, ahead)
-    with cgutils.for_range_slice(start.builder, middle.scalar(), stop.scalar(), I64(BLOCK)) as (at, _):
-        first = Vector(start.builder, at)
-        yield VectorTile(first, BLOCK, existing=where(stop - first < BLOCK, stop - first, BLOCK))
+def ragged_blocks(start: Vector, stop: Vector) -> Iterator[VectorTile]:
+    """Emits it for single blocks of 8-bit moments, the last perhaps a short one."""
+    for tile in whole_tiles(start, stop, BLOCK):
+        yield tile._replace(existing=where(stop - tile.at < BLOCK, stop - tile.at, BLOCK))
 
 
 @contextlib.contextmanager

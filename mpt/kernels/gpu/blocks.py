@@ -31,6 +31,7 @@ class Access(IntEnum):
 # Wide accesses move this many elements of every type, not a number of bytes: all streams then share one
 # layout across threads, and nothing is shuffled through shared memory. A kernel may set its own.
 VECTOR = 4
+IN_PAIRS = False  # whether wide loads of bf16 are `load_pairs`. A kernel may set this too.
 
 
 def sqrt(x: Lanes) -> Lanes:
@@ -90,6 +91,10 @@ def clamp(x: Lanes, limit: Lanes) -> Lanes:
     return tl.maximum(below, 0.0 - limit, propagate_nan=tl.PropagateNan.ALL)
 
 
+def at_most(x: Lanes, limit: Const) -> Lanes:
+    return tl.minimum(x, limit)
+
+
 def power(base: Lanes, exponent: Lanes) -> Lanes:
     result = tl.full(base.shape, 1.0, tl.float64)
     left = tl.max(exponent)
@@ -120,11 +125,22 @@ def pointers(address: Lanes, dtype: Const, tile: Several) -> Lanes:
     return first + tl.arange(0, tile[Tile.LANES])
 
 
+def load_pairs(address: Lanes, tile: Several) -> Lanes:
+    """16-bit elements, two to an int32. Each then becomes an fp32 in one instruction, and not in two."""
+    first = (typed(address, Dtype.INT16) + tile[Tile.START]).to(tl.pointer_type(tl.int32))
+    # Triton gives loads of one shape one layout. In two dimensions, this does not impose its own on a ragged tile.
+    at = tl.multiple_of(first, VECTOR * 2) + tl.arange(0, tile[Tile.LANES] // 2)[None, :]
+    words = load_aligned(at, tile[Tile.ACCESS] == Access.STREAMED)
+    return tl.reshape(tl.join(words << 16, words), (tile[Tile.LANES],)) >> 16
+
+
 def load(address: Lanes, dtype: Const, tile: Several) -> Lanes:
     if tile[Tile.ACCESS] == Access.RAGGED:
         stored = tl.load(pointers(address, dtype, tile), tl.arange(0, tile[Tile.LANES]) < tile[Tile.LEFT], other=0)
     elif tile[Tile.ACCESS] == Access.NARROW:
         stored = load_anywhere(pointers(address, dtype, tile))
+    elif IN_PAIRS and (dtype == Dtype.BF16 or dtype == Dtype.INT16):
+        stored = load_pairs(address, tile)
     else:
         stored = load_aligned(pointers(address, dtype, tile), tile[Tile.ACCESS] == Access.STREAMED)
     return stored if dtype == Dtype.FP32 else stored.to(tl.int32)
@@ -139,12 +155,19 @@ def store(address: Lanes, dtype: Const, tile: Several, value: Lanes) -> None:
 
 
 def pair_numbers(tile: Several) -> Lanes:
-    """Each element's pair index. Both of a pair are in one thread, so the compiler hashes their index only once."""
-    return ((tile[Tile.START] & (CHUNK - 1)).to(tl.int32) >> 1) + (tl.arange(0, tile[Tile.LANES]) >> 1)
+    """In a ragged tile, where a thread holds no neighbours, each element has its pair's number."""
+    first = (tile[Tile.START] & (CHUNK - 1)).to(tl.int32) >> 1
+    if tile[Tile.ACCESS] == Access.RAGGED:
+        return first + (tl.arange(0, tile[Tile.LANES]) >> 1)
+    else:
+        return first + tl.arange(0, tile[Tile.LANES] // 2)
 
 
 def halves(bits: Lanes, tile: Several) -> Lanes:
-    return tl.where((tl.arange(0, tile[Tile.LANES]) & 1) == 0, bits, bits >> 16) & 0xFFFF
+    if tile[Tile.ACCESS] == Access.RAGGED:
+        return tl.where((tl.arange(0, tile[Tile.LANES]) & 1) == 0, bits, bits >> 16) & 0xFFFF
+    else:
+        return tl.interleave(bits & 0xFFFF, (bits >> 16) & 0xFFFF)
 
 
 def larger(a: Lanes, b: Lanes) -> Lanes:
@@ -159,6 +182,23 @@ def to_float(x: Lanes) -> Lanes:
     return x.to(tl.float32)
 
 
+def upper(bits: Lanes) -> Lanes:
+    return bits >> 16
+
+
+def shortened(bits: Lanes) -> Lanes:
+    """A GPU works on int32s as fast."""
+    return bits
+
+
+def lengthened(bits: Lanes) -> Lanes:
+    return bits
+
+
+def each_block(function: tl.constexpr, arguments: Several) -> Several:
+    return function(*arguments)
+
+
 def by_block(x: Lanes) -> Lanes:
     return tl.reshape(x, (x.shape[0] // BLOCK, BLOCK))
 
@@ -168,11 +208,11 @@ def by_element(x: Lanes) -> Lanes:
 
 
 def block_max(x: Lanes) -> Lanes:
-    return tl.max(x, 1, keep_dims=True)
+    return tl.max(x, 1, keep_dims=True) & -0x10000
 
 
 def block_min(x: Lanes) -> Lanes:
-    return tl.min(x, 1, keep_dims=True)
+    return tl.min(x.to(tl.uint32), 1, keep_dims=True).to(tl.int32) & 0x7FFF0000
 
 
 def inside(value: Lanes, tile: Several) -> Lanes:

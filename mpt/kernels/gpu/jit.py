@@ -97,10 +97,11 @@ class Kernel:
 
         Left to itself, ptxas saves registers by holding loads back until earlier ones have been used. Given a
         number, it spends them on issuing the loads first. AMD's compiler refuses the option, and before sm_75
-        and on sm_100 it makes Adam's update spill.
+        it makes Adam's update spill. From sm_100 on, a limit below 128 does.
         """
         target = triton.runtime.driver.active.get_current_target()
-        limited = self._registers and target.backend == "cuda" and 75 <= target.arch < 100
+        limited = self._registers and target.backend == "cuda" and target.arch >= 75
+        limited = limited and (target.arch < 100 or self._registers == 128)
         return {**_OPTIONS, "maxnreg": self._registers} if limited else _OPTIONS
 
     def compiled(self, arguments: tuple[Any, ...], warps: int) -> Any:

@@ -14,7 +14,7 @@ from mpt.kernels.noise import chunk_keys
 from mpt.kernels.primitives import PER_VARIANT, Const, Lanes, Several, as_bits
 from mpt.kernels.specs import Dtype, UpdateSpec
 from mpt.kernels.tables import CHUNK, Coef, Row, Span, Status, Tables
-from mpt.kernels.tile import constants, update_tile
+from mpt.kernels.tile import constants, scales_once, update_tile, with_one_scaling
 from mpt.kernels.traits import Blocks, Limits, Traits
 
 GRAD_DTYPE = WEIGHT_DTYPE = HAS_UNITS = FLAGS_NONFINITE = PER_VARIANT
@@ -47,6 +47,8 @@ def flag_nonfinite(status: Lanes, faulty: Lanes, lanes: Const, access: Const) ->
 def sweep(work: Several, done: Lanes, end: Lanes, lanes: Const, access: Const, grad_access: Const) -> Lanes:
     """Updates a chunk's elements from `done` up to `end`, and returns how far it came."""
     row, coefs, factors, keys, status, start = work
+    if access != Access.RAGGED:
+        coefs = with_one_scaling(coefs)
     while done < end:
         at, left = start + done, end - done
         written = update_tile(row, coefs, factors, keys, (at, left, lanes, access), (at, left, lanes, grad_access))
@@ -90,7 +92,7 @@ def _update(
             done = tl.zeros((), tl.int32)
             # If a tensor that is written is misaligned, the masked loop at the end takes the whole chunk.
             # Gradients often are, under DDP and FSDP2, and that must not narrow the other streams.
-            wide = tl.where(state_misalignment(row) == 0, count, 0)
+            wide = tl.where((state_misalignment(row) == 0) & scales_once(coefs), count, 0)
             if misalignment(row[Row.WEIGHT], WEIGHT_DTYPE) == 0:
                 if misalignment(row[Row.GRAD], GRAD_DTYPE) == 0:
                     done = sweep(work, done, wide & -BLOCK, BLOCK, aligned, aligned)
@@ -116,7 +118,8 @@ def update_pass(spec: UpdateSpec) -> Pass:
     registers = _registers(spec)
     # Each thread works out the header of every block that it has a part of, so longer vectors save instructions.
     is_long = spec.headers and not spec.units and Dtype.FP32 not in spec.streams.values()
-    kernel = Kernel(_update, f"update_{spec.name}", registers, VECTOR=8 if is_long else VECTOR, **constants(spec))
+    accesses = {"VECTOR": 8 if is_long else VECTOR, "IN_PAIRS": True}
+    kernel = Kernel(_update, f"update_{spec.name}", registers, **accesses, **constants(spec))
     tensors = attrgetter("rows", "owners", "coefs", "status", "factors")
     candidates: tuple[Setting, ...] = CANDIDATES
     if spec.units and spec.rule.slots:  # the factors and their addresses leave no room for eight elements

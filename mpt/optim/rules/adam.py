@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from mpt.optim.hyperparameters import BETAS, EPSILON, FLAG, LEARNING_RATE, LIVE_FLAG, WEIGHT_DECAY, with_l2
+from mpt.optim.hyperparameters import BETAS, EPSILON, FLAG, LEARNING_RATE, WEIGHT_DECAY, with_l2
 from mpt.optim.optimizer import Optimizer
 
 
@@ -29,14 +29,16 @@ class Adam(Optimizer):
     @staticmethod
     def rule(w: Any, g: Any, state: Any, hp: Any, step: Any) -> Any:
         b1, b2 = hp.betas
-        decay = hp.weight_decay * hp.decoupled_weight_decay
-        g = with_l2(g, w, hp.weight_decay - decay)
+        if not hp.decoupled_weight_decay:
+            g = with_l2(g, w, hp.weight_decay)
         state.exp_avg = b1 * state.exp_avg + (1 - b1) * g
         v = state.exp_avg_sq = b2 * state.exp_avg_sq + (1 - b2) * g * g
         if hp.amsgrad:
             v = state.max_exp_avg_sq = torch.where(state.max_exp_avg_sq > v, state.max_exp_avg_sq, v)
         direction = state.exp_avg / (v.sqrt() / (1 - b2**step) ** 0.5 + hp.eps)
-        return w * (1 - hp.lr * decay) - hp.lr / (1 - b1**step) * direction
+        if hp.decoupled_weight_decay:
+            w = w * (1 - hp.lr * hp.weight_decay)
+        return w - hp.lr / (1 - b1**step) * direction
 
     _positional = ("lr", "betas", "eps", "weight_decay", "amsgrad")
     _ranges: ClassVar = {
@@ -45,7 +47,7 @@ class Adam(Optimizer):
         "eps": EPSILON,
         "weight_decay": WEIGHT_DECAY,
         "amsgrad": FLAG,
-        "decoupled_weight_decay": LIVE_FLAG,
+        "decoupled_weight_decay": FLAG,
     }
     _kept_flags = ("foreach", "capturable", "differentiable", "fused")
     _required_options = ("lr", "betas", "eps")
