@@ -185,11 +185,10 @@ class BoundParameters:
         weights, grads = self._params, list(compress(grads, self._is_bound)) if self._unbound else grads
         if self._is_sharded:
             grads = list(grads)
-            for row, (grad, param) in enumerate(zip(grads, self._params, strict=True)):
-                if grad is not None:
-                    shards.check_partner(grad, self._gradient_name(row), param, "the parameter")
-                    grads[row] = shards.local(shards.placed_like(grad, param))
-            weights = list(map(shards.local, weights))
+            for row in shards.placed_otherwise(grads, weights):
+                shards.check_partner(grads[row], self._gradient_name(row), weights[row], "the parameter")
+                grads[row] = shards.placed_like(grads[row], weights[row])
+            grads, weights = shards.local_each(grads), shards.local_each(weights)
         operands: dict[int, Operand] = {Row.WEIGHT: Operand(self._working or weights, self._name)}
         if self._working:
             operands[Row.MASTER] = Operand(weights, self._name)

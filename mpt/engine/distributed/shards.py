@@ -1,12 +1,14 @@
 """DTensors as the kernels see them: a local shard, and how it lies in its mesh."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter, type(None)}
+_shard = attrgetter("_local_tensor")
 
 
 def _module() -> Any:
@@ -34,6 +36,25 @@ def local(value: Any) -> Any:
     if is_distributed(value):
         value = value._local_tensor
     return value.wait() if hasattr(type(value), "trigger_wait") else value
+
+
+def local_each(values: Sequence[Any]) -> list[Any]:
+    """`local` of each, in C loops if all are DTensors whose shards are there."""
+    if set(map(type, values)) == {_module().DTensor}:
+        values = list(map(_shard, values))
+    return list(values) if _PLAIN.issuperset(map(type, values)) else list(map(local, values))
+
+
+def placed_otherwise(tensors: Sequence[Any], partners: Sequence[Any]) -> list[int]:
+    """The indices of the tensors that may be distributed unlike their partners. FSDP2 gives a gradient the very
+    object that describes its parameter's mesh, placements and shape."""
+    dtensor = _module().DTensor
+    return [
+        index
+        for index, (tensor, partner) in enumerate(zip(tensors, partners, strict=True))
+        if not (type(tensor) is dtensor is type(partner) and tensor._spec is partner._spec)
+        and not (tensor is None or (type(tensor) in _PLAIN and type(partner) in _PLAIN))
+    ]
 
 
 def is_offloaded(param: Any) -> bool:
