@@ -44,9 +44,13 @@ class Plan:
         status: StepStatus,
         home: torch.device,
         batches: Batches | None = None,
+        skips_rows: bool = False,
     ) -> None:
-        """`rules` has one for each group. `home` is where the verdict is reached if there are no entries."""
-        self._batches = batches
+        """`rules` has one for each group. `home` is where the verdict is reached if there are no entries.
+
+        With `skips_rows`, a call that measures leaves out each entry whose own norm is not finite.
+        """
+        self._batches, self._skips_rows = batches, skips_rows
         members: dict[torch.device, list[int]] = {} if entries else {home: []}
         for index, entry in enumerate(entries):
             members.setdefault(entry.device, []).append(index)
@@ -65,8 +69,11 @@ class Plan:
                 DeviceTable(device, [entries[k] for k in indices], rules, offsets, self.status, self._reductions)
                 for device, indices in members.items()
             ]
-            joins = self.spans_ranks or len(self.parts) > 1
-            self.totals = Totals(ranks, Partial.COUNT, self.devices[0]) if joins else None
+            self._joins = self.spans_ranks or len(self.parts) > 1
+            self.totals = Totals(ranks, Partial.COUNT, self.devices[0]) if self._joins or skips_rows else None
+            if self.totals:
+                assert not skips_rows or all(position == slot for position, slot in self.totals.slots.items())
+                self._results = [self.totals.result.to(device) for device in self.devices]
             if slots := self.totals or self._reductions:  # which have the same
                 self._segments = [part.segments(slots) for part in self.parts]
         self._has_shards = any(each.shard for each in ranks.tensors.values())
@@ -137,21 +144,21 @@ class Plan:
         if stages.decide:
             totals = [part.tables.partials[: None if stages.measure else 0] for part in self.parts]
             if self.totals and (shares_overflow or stages.measure):
-                totals = [self.totals.result.to(part.device) for part in self.parts]
-                yield from self._joint_totals(self.totals, stages, totals)
+                totals = self._results
+                yield from self._joint_totals(self.totals, stages)
             # Each decide works from the old step counts, so the last one advances them.
-            yield from self._decisions(not self._levels and not self._batches, totals)
+            yield from self._decisions(stages, not self._levels and not self._batches, totals)
             for level in range(self._levels):
                 yield from self._reduce_pass(None, level)
-                yield from self._decisions(level + 1 == self._levels and not self._batches)
+                yield from self._decisions(stages, level + 1 == self._levels and not self._batches)
         if self._batches:
-            yield from self._batch_by_batch(self._batches)
+            yield from self._batch_by_batch(self._batches, stages)
         if stages.update:
             yield from self._updates(None)
         if self._batches:
-            yield from self._decisions(counts=True)
+            yield from self._decisions(stages, counts=True)
 
-    def _batch_by_batch(self, batches: Batches) -> Iterator[Launch]:
+    def _batch_by_batch(self, batches: Batches, stages: Stages) -> Iterator[Launch]:
         """From its first matrix pass on, a batch goes through the rest of its rule before the next takes the scratch.
 
         Running out of memory must change nothing. So the workspace is claimed first, and the largest batch's matrix
@@ -166,7 +173,7 @@ class Plan:
                     yield _on_host(partial(batches.apply, number, matrix_pass))
                 else:
                     yield from self._reduce_pass(number, index)
-                    yield from self._decisions(counts=False)
+                    yield from self._decisions(stages, counts=False)
             yield from self._updates(number)
         yield _on_host(batches.free_workspace)
 
@@ -174,13 +181,14 @@ class Plan:
         for part in self.parts:
             yield from (part.backend.update(part.tables, *each) for each in part.updates_of(batch))
 
-    def _decisions(self, counts: bool, totals: Sequence[torch.Tensor] = ()) -> Iterator[Launch]:
+    def _decisions(self, stages: Stages, counts: bool, totals: Sequence[torch.Tensor] = ()) -> Iterator[Launch]:
         """With `totals`, one for each device, they reach the verdict first. Later ones only renew coefficients."""
         for index, part in enumerate(self.parts):
+            by_row = self._results[index] if self._skips_rows and stages.measure else part.tables.partials[:0]
             for number, rule in enumerate(part.rules):
                 if totals or counts or rule.sums:
                     total = totals[index] if totals and not number else None
-                    yield part.backend.decide(part.tables, rule, number, total, counts)
+                    yield part.backend.decide(part.tables, rule, number, total, counts, by_row)
 
     def _reduce_pass(self, batch: int | None, index: int) -> Iterator[Launch]:
         """Leaves the rules' sums up to this pass, over whole tensors, in each device's `Tables.sums`."""
@@ -217,8 +225,8 @@ class Plan:
         scale = self._settings.step.scale
         part.units.finish(part.tables, scale.tensor if isinstance(scale, DeviceScalar) else scale)
 
-    def _joint_totals(self, joint: Totals, stages: Stages, totals: list[torch.Tensor]) -> Iterator[Launch]:
-        """Fills each device's `totals` with rows that add up to the sums over all devices and ranks."""
+    def _joint_totals(self, joint: Totals, stages: Stages) -> Iterator[Launch]:
+        """Fills each device's `_results` with rows that add up to the sums over all devices and ranks."""
         others: list[torch.Tensor] = []
         for part, segments in zip(self.parts, self._segments, strict=True):
             if not stages.measure:  # only an overflow is shared, and no stale sum must take the blame for it
@@ -232,12 +240,16 @@ class Plan:
             for found in others:
                 joint.local += found.to(joint.local.device)
             overflow = self._settings.step.overflow
-            joint.reduce(overflow.tensor if self.spans_ranks and isinstance(overflow, DeviceScalar) else None)
-            for total in totals:
+            if self._skips_rows:
+                joint.reduce_each()
+            else:
+                joint.reduce(overflow.tensor if self.spans_ranks and isinstance(overflow, DeviceScalar) else None)
+            for total in self._results:
                 if total is not joint.result:
                     total.copy_(joint.result)
 
-        yield _on_host(reduce)
+        if self._joins:
+            yield _on_host(reduce)
 
     def on_any_rank(self, flag: torch.Tensor) -> torch.Tensor:
         return self.totals.on_any_rank(flag) if self.totals and self.spans_ranks else flag

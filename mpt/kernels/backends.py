@@ -35,11 +35,14 @@ class Backend(Protocol):
     ) -> Launch:
         """Adds up each segment's rows of `values` in a fixed order; see `decisions.counted_and_fault`."""
 
-    def decide(self, tables: Tables, rule: Rule, number: int, totals: torch.Tensor | None, counts: bool) -> Launch:
+    def decide(
+        self, tables: Tables, rule: Rule, number: int, totals: torch.Tensor | None, counts: bool, by_row: torch.Tensor
+    ) -> Launch:
         """Writes the coefficients of the rows whose `Row.RULE` is `number`, by `tables.verdict` and `tables.sums`.
 
         Given `totals`, which is laid out like the partials, it first sums them and writes verdict, norm and status.
-        The last launch before the update `counts` the step.
+        The last launch before the update `counts` the step. `by_row` is empty, or has such totals for each
+        `Row.POSITION`; then a row is also skipped if its own norm is not finite.
         """
 
     def reduce(self, tables: Tables, spec: ReduceSpec, span: Span) -> Launch:

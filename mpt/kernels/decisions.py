@@ -8,6 +8,9 @@ FP32_MAX = 3.4028234663852886e38
 # A chunk's sum of squares that was taken in fp32 may have lost something to underflow if it is below this.
 SMALLEST_SUM = 2.0**-100
 
+# From this sum of squares on, a norm rounds to infinity in fp32.
+OVERFLOWING_SUM = (2.0**128 - 2.0**103) ** 2
+
 
 def clip_and_skip(raw: Lanes, clipped: Lanes, settings: Several) -> Several:
     """From the totals of the `Partial`s and the `StepSetting`s: the norm, whether to skip, whether for an overflow,
@@ -26,6 +29,11 @@ def clip_and_skip(raw: Lanes, clipped: Lanes, settings: Several) -> Several:
     spike = where(norm <= settings[StepSetting.SKIP_NORM], False, settings[StepSetting.SKIP_NORM] < INF)
     skip = overflow | spike | where(clips, False, on_nonfinite == OnNonfinite.SKIP_UNLESS_CLIPPING)
     return norm, skip, overflow, unscale, where(clips, div(max_norm, rounded), 1.0)
+
+
+def has_finite_norm(squares: Lanes) -> Lanes:
+    """The verdict on one tensor that skips by itself, from its sum of squares."""
+    return squares < OVERFLOWING_SUM
 
 
 def judge_unit(squares: Lanes, weight_squares: Lanes, ratio: Lanes, floor: Lanes, scale: Lanes) -> Several:

@@ -1,22 +1,22 @@
-"""`Optimizer.in_backward`: each parameter takes a step of its own as soon as its gradient is whole."""
+"""`Optimizer.in_backward`: parameters are updated in buckets, soon after their gradients are whole."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import Variable
 
 from mpt.engine.admission import check_not_tracing
-from mpt.engine.distributed import shards
-from mpt.engine.settings import GroupSettings, Settings, StepSettings
-from mpt.engine.status import StepStatus
-from mpt.kernels.launches import ASSIGNMENT, Launch, always_undone
-from mpt.kernels.tables import OnNonfinite
+from mpt.engine.settings import GroupSettings, Settings
+from mpt.kernels.launches import always_undone
 from mpt.optim import frameworks
+from mpt.optim.buckets import Bucket, Lane, Lanes, StreamOrder, current_stream
 from mpt.optim.parameters import ParamList
 from mpt.optim.state.tensors import States
-from mpt.optim.stepper import Stepper
+from mpt.optim.stepper import Measured, Stepper
 from mpt.optim.swap import Swap
 
 _REMEDY = "use an ordinary step(), or clip with adaptive_clip=, which needs only the parameter's own gradient"
@@ -24,8 +24,9 @@ _DDP = (
     "in_backward() cannot work under DistributedDataParallel, which averages a gradient only after it is whole; "
     "use an ordinary step(), or fully_shard (FSDP2) in its place"
 )
+_NO_PASS = -1  # autograd's id for the current backward pass, outside any
 
-_open_blocks: list["InBackward"] = []
+_open_blocks: dict["InBackward", "_Block"] = {}
 
 
 def refuse_scaled_loss(grad: torch.Tensor) -> None:
@@ -59,11 +60,9 @@ class InBackward:
 
     def __init__(self, stepper: Stepper, swap: Swap) -> None:
         self._stepper, self._swap = stepper, swap
-        self._without_ddp: ParamList | None = None  # the last that was found to be
+        self._lanes: Lanes | None = None  # of the last parameters, which were found not to be under DDP
         self._stepped: ParamList | None = None  # by a block that no `step()` has followed yet
         self._is_within_step = False
-        self._done: dict[int, StepStatus] = {}  # in the open block, by the parameter's index
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}  # of each device's last update there
 
     def check(self, optimizer: torch.optim.Optimizer) -> None:
         check_not_tracing()
@@ -77,7 +76,7 @@ class InBackward:
         self._swap.before_update()
 
     def check_not_updating(self) -> None:
-        if self in _open_blocks and self._done:
+        if self in _open_blocks and _open_blocks[self].arrived:
             raise RuntimeError(
                 "in_backward() has begun to update the weights, so they cannot be swapped; "
                 "use ema_weights() before backward(), or after that block"
@@ -109,58 +108,105 @@ class InBackward:
     def updating(
         self, params: ParamList, state: Callable[[], States], groups: tuple[GroupSettings, ...], skips: bool
     ) -> Iterator[None]:
-        if params is not self._without_ddp and frameworks.is_under_ddp(params.tensors):
-            raise RuntimeError(_DDP)
-        self._without_ddp, self._done, self._streams = params, {}, {}
-        settings = Settings(StepSettings(on_nonfinite=OnNonfinite.SKIP if skips else OnNonfinite.IGNORE), groups)
-        update = partial(self._update, params, state, settings)
+        if not self._lanes or self._lanes.params is not params:
+            if frameworks.is_under_ddp(params.tensors):
+                raise RuntimeError(_DDP)
+            self._lanes = Lanes(params)
+        self._lanes.start_step()
+        block = _Block(self._stepper, self._swap, self._lanes, state, Settings(groups=groups), skips)
         stack = contextlib.ExitStack()
 
         def open_block() -> None:
-            _open_blocks.append(self)
-            stack.callback(_open_blocks.remove, self)
+            _open_blocks[self] = block
+            stack.callback(_open_blocks.pop, self)
+            stack.callback(block.close)
             stack.enter_context(_refusing_grad_scaler())
-            for index, param in enumerate(params.tensors):
-                if param.requires_grad:
-                    stack.enter_context(param.register_post_accumulate_grad_hook(partial(update, index)))
+            block.open()
 
         with always_undone(open_block, stack.close):
             yield
-            for index, ref in enumerate(params.refs):  # those that only earlier micro-batches reached
-                if index in self._done and ref.param.grad is not None:
-                    raise RuntimeError(f"{ref.name} was given a gradient again after its update. If DDP did: {_DDP}")
-                update(index, ref.param)
-        self._stepper.record_subsets(params, self._done, skips)
+            block.finish()
+        self._stepper.record_subsets(params, block.measured)
         self._stepped = params
 
-    @torch._disable_dynamo
-    def _update(
-        self, params: ParamList, state: Callable[[], States], settings: Settings, index: int, param: torch.Tensor
+
+class _Block:
+    """Takes each finished gradient from its parameter into a bucket, and updates the buckets."""
+
+    def __init__(
+        self, stepper: Stepper, swap: Swap, lanes: Lanes, state: Callable[[], States], settings: Settings, skips: bool
     ) -> None:
-        if param.grad is None:
+        self._stepper, self._swap, self._lanes, self._state, self._settings = stepper, swap, lanes, state, settings
+        self._params = lanes.params
+        self.arrived: set[int] = set()
+        self.measured: Measured | None = {} if skips else None
+        self._hooks: list[dict[Any, Any]] = []  # each parameter's, among which one is the block's
+        self._streams = StreamOrder()
+        self._passes: dict[Lane, int] = {}  # the backward pass whose end will empty each lane
+        self._lock = threading.RLock()  # autograd has a thread for each device
+
+    def open(self) -> None:
+        for index, param in enumerate(self._params.tensors):
+            if param.requires_grad:
+                self._hooks.append(hooks := frameworks.post_accumulate_grad_hooks(param))
+                hooks[self] = partial(self._arrive, index)
+
+    def finish(self) -> None:
+        for index, grad in enumerate(self._params.grads()):  # those that only earlier micro-batches reached
+            if grad is None:
+                continue
+            ref = self._params.refs[index]
+            if index in self.arrived:
+                raise RuntimeError(f"{ref.name} was given a gradient again after its update. If DDP did: {_DDP}")
+            self._arrive(index, ref.param)
+        for lane in self._lanes.all:
+            self._empty(lane)
+
+    def close(self) -> None:
+        """After an exception, what waits is not applied: the other ranks may not be there for the collectives."""
+        for hooks in self._hooks:
+            hooks.pop(self, None)
+        for lane in self._lanes.all:
+            lane.drain(self._give_back)
+
+    @torch._disable_dynamo
+    def _arrive(self, index: int, param: torch.Tensor) -> None:
+        if (grad := param.grad) is None:
             return
-        if index in self._done:
+        lane = self._lanes.by_index[index]
+        if index in self.arrived:
+            self._empty(lane)
             raise RuntimeError(
-                f"the gradient of {params.refs[index].name} was finished twice within in_backward(), and the second "
-                "part was not applied; call backward() once in the block and accumulate before it, and checkpoint "
-                "activations with use_reentrant=False"
+                f"the gradient of {self._params.refs[index].name} was finished twice within in_backward(), and the "
+                "second part was not applied; call backward() once in the block and accumulate before it, and "
+                "checkpoint activations with use_reentrant=False"
             )
         self._swap.check_not_swapped()
-        self._order_streams(param.grad, shares_scratch=bool(params.specs[params.refs[index].group].rule.matrix_passes))
-        measures = settings.step.on_nonfinite == OnNonfinite.SKIP
-        call = self._stepper.prepare(params, (index,), [param.grad], state(), settings, measures)
-        free, note = partial(setattr, param, "grad", None), partial(self._done.__setitem__, index, call.plan.status)
-        call.run(Launch(ASSIGNMENT, (free, note), native=True))
+        with self._lock:
+            self.arrived.add(index)
+            lane.add(index, (grad, current_stream(grad)), self._lanes.sizes[index])
+            param.grad = None  # or a second part would be added to it
+            lane.drain(self._update, fully=False)
+            if (current := torch._C._current_graph_task_id()) not in (_NO_PASS, self._passes.get(lane)):
+                Variable._execution_engine.queue_callback(partial(self._empty, lane))
+                self._passes[lane] = current
 
-    def _order_streams(self, grad: torch.Tensor, shares_scratch: bool) -> None:
-        """A hook runs in whatever stream finished its gradient, such as FSDP2's for collectives."""
-        shard = shards.local(grad)
-        if shard.is_cuda:
-            stream = torch.cuda.current_stream(shard.device)
-            shard.record_stream(stream)  # it is freed at once, and may have been allocated in another
-            if shares_scratch:
-                last, self._streams[shard.device] = self._streams.get(shard.device, stream), stream
-                if last != stream:
-                    stream.wait_stream(last)
-        elif shards.is_distributed(grad) and grad.device_mesh.device_type == "cuda":  # type: ignore[attr-defined]
-            torch.cuda.current_stream().synchronize()  # older FSDP2 calls hooks before its copy to the host has ended
+    @torch._disable_dynamo
+    def _empty(self, lane: Lane) -> None:
+        with self._lock:
+            self._passes.pop(lane, None)  # FSDP2 may finish more gradients in a callback of its own
+            lane.drain(self._update)
+
+    def _update(self, bucket: Bucket) -> None:
+        waiting = bucket.waiting
+        self._streams.before_update(waiting.values())
+        grads = [waiting[index][0] if index in waiting else None for index in bucket.members]
+        self._stepper.step_subset(
+            self._params, bucket.members, grads, self._state(), self._settings, self.measured, waiting.clear
+        )
+
+    def _give_back(self, bucket: Bucket) -> None:
+        for index, (grad, _) in bucket.waiting.items():
+            if (param := self._params.tensors[index]).grad is None:
+                param.grad = grad
+        bucket.waiting.clear()

@@ -105,6 +105,13 @@ def is_under_ddp(params: Iterable[torch.Tensor]) -> bool:
     return not reduced.isdisjoint(map(id, plain))
 
 
+def post_accumulate_grad_hooks(param: Any) -> dict[Any, Any]:
+    """The dict whose values autograd and FSDP2 call. An entry costs a fifth of what registering a hook does."""
+    if param._post_accumulate_grad_hooks is None:
+        param.register_post_accumulate_grad_hook(len).remove()
+    return param._post_accumulate_grad_hooks
+
+
 @contextlib.contextmanager
 def step_hooks(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     """Runs them around this block, as torch does around `step`."""

@@ -148,8 +148,8 @@ class Optimizer(FusedOptimizer):
 
     @contextlib.contextmanager
     def in_backward(self) -> Iterator[None]:
-        """Around `loss.backward()`, in place of `step()` and `zero_grad()`: each parameter is checked, clipped and
-        updated as soon as its gradient is whole, and the gradient is then freed. See docs/modes.md."""
+        """Around `loss.backward()`, in place of `step()` and `zero_grad()`: parameters are checked, clipped and
+        updated in buckets soon after their gradients are whole, and those are then freed. See docs/modes.md."""
         self = self._unwrapped()
         self._backward.check(self)
         with self._backward.hooks(self):

@@ -44,7 +44,7 @@ class ParamList:
         self, groups: list[Group], specs: list[GroupSpec], state: States, working: Sequence[torch.Tensor] | None
     ) -> None:
         self.specs, self.refs, self.working = specs, list(param_refs(groups)), working
-        self.tensors = [ref.param for ref in self.refs]
+        self.tensors, self.positions = [ref.param for ref in self.refs], [ref.position for ref in self.refs]
         frameworks.check_not_orphaned(self.tensors, state)
         self.scratch: Scratch = {}
         self._sizes = [len(group["params"]) for group in groups]
@@ -127,7 +127,7 @@ class BoundParameters:
         """Gives state to those that lack it, once all else has been checked."""
         params, bound_grads = self._list, list(compress(grads, self._is_bound))
         specs = [state_spec(ref, params.specs[ref.group]) for ref in self._refs]
-        # A subset's verdict is its own: it knows nothing of the other parameters, nor of the ranks that hold those.
+        # A subset knows nothing of the other parameters, nor of the ranks that hold those.
         positions = {ref.position: k if self._subset else ref.position for k, ref in enumerate(self._candidates)}
         replications = {positions[ref.position]: params.replication(ref) for ref in self._candidates}
         ranks, status = (
@@ -145,7 +145,8 @@ class BoundParameters:
             )
             for row, spec in enumerate(specs)
         ]
-        plan = Plan(entries, [params.specs[group].rule for group in self._groups], ranks, status, params.home, batches)
+        rules = [params.specs[group].rule for group in self._groups]
+        plan = Plan(entries, rules, ranks, status, params.home, batches, bool(self._subset))
         columns = defaultdict(lambda: [None] * len(specs), batches.columns)
         for row, (spec, values) in enumerate(zip(specs, change.values, strict=True)):
             for key, field in spec.fields.items():

@@ -1,7 +1,7 @@
 """The one step under `Optimizer`, `in_backward`, `MasterOptimizer` and the context."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,7 +13,9 @@ from mpt.engine.distributed import ranks
 from mpt.engine.plan import Stages
 from mpt.engine.settings import Settings
 from mpt.engine.status import StepStatus
-from mpt.kernels.launches import Launch
+from mpt.kernels.decisions import has_finite_norm
+from mpt.kernels.launches import ASSIGNMENT, Launch
+from mpt.kernels.tables import Partial
 from mpt.optim.groups import Group, GroupSpec
 from mpt.optim.parameters import BoundParameters, Grads, ParamList, Subset
 from mpt.optim.state.tensors import States
@@ -33,6 +35,9 @@ class StepInputs(NamedTuple):
 
 
 _NO_INPUTS = StepInputs()
+
+# For each subset, the `Totals.sums` of each of its steps: a row for each parameter, and one more.
+Measured = dict[tuple[int, ...], list[torch.Tensor]]
 
 
 class Stepper:
@@ -63,10 +68,7 @@ class Stepper:
     def prepare(
         self, params: ParamList, subset: Subset, grads: Grads, state: States, settings: Settings, measures: bool
     ) -> PreparedCall:
-        """Checks everything, and changes no value. `grads` has one for each parameter of the subset.
-
-        All parameters together reach the stepper's verdict. A subset reaches one of its own; see `record_subsets`.
-        """
+        """Checks everything, and changes no value. `grads` has one for each parameter of the subset."""
         bound = self._bound.get(subset)
         if not bound or not (operands := bound.try_bind(grads, state)):
             self._bound.pop(subset, None)
@@ -85,30 +87,62 @@ class Stepper:
         grads, record = params.grads() if self.inputs.grads is None else self.inputs.grads, self.inputs.record
         call = self.prepare(params, None, grads, state, settings, measures)
         call.run(*(record(self.status.live_nonfinite) if record else ()))
-        self.last_norms = functools.partial(norms.by_position, call.plan) if measures else None
+        self.last_norms = partial(norms.by_position, call.plan) if measures else None
         self.status.has_norm = measures or settings.step.has_norm
         return call
 
-    def record_subsets(self, params: ParamList, done: Mapping[int, StepStatus], measured: bool) -> None:
-        """Counts the steps of single parameters, by their index, as one step, which is skipped if any of them was."""
-        refs, found = [params.refs[index] for index in sorted(done)], [done[index] for index in sorted(done)]
-        devices = list(dict.fromkeys(each.live_norm.device for each in found)) or list(self.status.counts)
+    def step_subset(
+        self,
+        params: ParamList,
+        subset: tuple[int, ...],
+        grads: Grads,
+        state: States,
+        settings: Settings,
+        measured: Measured | None,
+        then: Callable[[], object],
+    ) -> None:
+        """Given `measured`, it adds its sums to that, and leaves out each parameter whose norm is not finite.
+
+        `then` is a C function, which no interrupt can part from the launches.
+        """
+        call = self.prepare(params, subset, grads, state, settings, measured is not None)
+        assignments = [then]
+        if measured is not None:
+            assert call.plan.totals
+            if sums := measured.setdefault(subset, []):
+                sums[-1] = sums[-1].clone()  # this step may overwrite it
+            assignments.append(partial(sums.append, call.plan.totals.sums))
+        call.run(Launch(ASSIGNMENT, tuple(assignments), native=True))
+
+    def record_subsets(self, params: ParamList, measured: Measured | None) -> None:
+        """Counts the steps of subsets as one step, which is skipped if any of their parameters was."""
+        steps = [(subset, sums) for subset, each in (measured or {}).items() for sums in each]
+        devices = list(dict.fromkeys(sums.device for _, sums in steps)) or list(self.status.counts)
         with torch.inference_mode(False):
-            status = self.status.moved_to(
-                devices or [params.home], max((r.position + 1 for r in params.refs), default=0)
-            )
+            status = self.status.moved_to(devices or [params.home], max(params.positions, default=-1) + 1)
         if status is not self.status:
             self._bound.pop(None, None)
             self.status = status
         home = status.live_norm.device
-        each_norm = torch.stack([each.live_norm.to(home) for each in found]) if found else torch.zeros(0, device=home)
-        skipped = torch.stack([each.live_skipped.to(home) for each in found]) if found else each_norm.bool()
+        squares = _squares(steps, len(params.refs), home)
+        each_norm, skipped = squares.sqrt().float(), ~has_finite_norm(squares)
         squares = each_norm.double().square()
+        if self.shard_group is not None:
+            counted = [ranks.reports(params.replication(ref), self.shard_group) for ref in params.refs]
+            squares = torch.where(transfer.to_device(np.array(counted, bool), home), squares, 0.0)
         totals = torch.stack([squares.sum(), skipped.sum().double()])
         if self.shard_group is not None:
-            counted = [ranks.reports(params.replication(ref), self.shard_group) for ref in refs]
-            totals[0] = torch.where(transfer.to_device(np.array(counted, bool), home), squares, 0.0).sum()
             ranks.all_reduce_(totals, self.shard_group)
-        positions = transfer.to_device(np.array([ref.position for ref in refs], np.int64), home)
+        positions = transfer.to_device(np.array(params.positions, np.int64), home)
         status.record(totals[0].sqrt(), totals[1] != 0, positions, skipped)
-        status.has_norm, self.last_norms = measured, lambda: (positions, each_norm)
+        status.has_norm, self.last_norms = measured is not None, lambda: (positions, each_norm)
+
+
+def _squares(steps: list[tuple[tuple[int, ...], torch.Tensor]], count: int, device: torch.device) -> torch.Tensor:
+    """Each parameter's sum of squares. A step in which it had no gradient adds zero."""
+    squares = torch.zeros(count + 1, dtype=torch.float64, device=device)
+    if steps:
+        indices = np.array([index for subset, _ in steps for index in (*subset, count)], np.int64)
+        found = torch.cat([sums.to(device) for _, sums in steps])
+        squares.index_add_(0, transfer.to_device(indices, device), found[:, Partial.RAW])
+    return squares[:count]

@@ -52,16 +52,17 @@ def test_a_step_runs_in_the_current_stream(device, options):
     loop.assert_same_as(expected)
 
 
-def test_updates_in_backward_follow_each_gradients_stream(device):
+@cases("count", {"alone": 4, "in-buckets": 128})
+def test_updates_in_backward_follow_each_gradients_stream(device, count):
     def run(in_backward):
         torch.manual_seed(0)
-        params = [torch.nn.Parameter(torch.randn(512, 512, device=device)) for _ in range(4)]
+        params = [torch.nn.Parameter(torch.randn(512, 512, device=device)) for _ in range(count)]
         opt = mpt.AdamW(params)
         for _ in range(3):
             with on_a_side_stream():
-                aside = sum(p.square().sum() for p in params[:2])
+                aside = sum(p.square().sum() for p in params[: count // 2 - 1])
             torch.cuda.synchronize()
-            loss = aside + sum(p.square().sum() for p in params[2:])
+            loss = aside + sum(p.square().sum() for p in params[count // 2 - 1 :])
             with opt.in_backward() if in_backward else contextlib.nullcontext():
                 loss.backward()
             if not in_backward:

@@ -129,6 +129,11 @@ class Totals:
             torch.sum(torch.where(self._reported, self.sums, self._zero), 0, keepdim=True, out=self.result)
             all_reduce_(self.result, self._shard_group)
 
+    def reduce_each(self) -> None:
+        """From `local` to `sums`, for tensors that skip by themselves: a replica's fault stays in the tensor's slot."""
+        self.sums += self._faults
+        self.reduce_shards()
+
     def reduce_shards(self) -> None:
         """All-reduces `sums` in place, so that each slot holds the sums of a whole tensor."""
         for group, slots, neighbours in self._steps:

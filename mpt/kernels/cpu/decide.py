@@ -13,7 +13,7 @@ from mpt.kernels.cpu.jit import Pointer, compile_kernel, doubles, floats, group_
 from mpt.kernels.cpu.lanes import traced
 from mpt.kernels.cpu.threads import Arg
 from mpt.kernels.cpu.vectors import F32, F64, I64, Vector
-from mpt.kernels.decisions import clip_and_skip, gradient_coefs, is_at_fault, tally
+from mpt.kernels.decisions import clip_and_skip, gradient_coefs, has_finite_norm, is_at_fault, tally
 from mpt.kernels.launches import Launch
 from mpt.kernels.primitives import INF, PER_VARIANT, where
 from mpt.kernels.specs import Rule
@@ -43,6 +43,8 @@ class DecideArg(IntEnum):
     COUNTS = Arg.COUNT + 3
     TOTALS = Arg.COUNT + 4
     TOTAL_COUNT = Arg.COUNT + 5  # ABSENT if the verdict is already there
+    BY_ROW = Arg.COUNT + 6
+    BY_ROW_COUNT = Arg.COUNT + 7
 
 
 def _read_settings(settings: Vector) -> tuple[Vector, ...]:
@@ -90,6 +92,12 @@ def _write_coefs(arguments: Pointer, row: Pointer, coefs: Pointer, step: int) ->
         coefs[Coef.UNSCALE + k] = value
 
 
+def _skips_by_itself(arguments: Pointer, position: int) -> bool:
+    if position >= arguments[DecideArg.BY_ROW_COUNT]:
+        return False
+    return not has_finite_norm(doubles(arguments[DecideArg.BY_ROW])[Partial.COUNT * position + Partial.RAW])
+
+
 def _decide(arguments: Pointer) -> None:
     if arguments[DecideArg.TOTAL_COUNT] != ABSENT:
         _reach_verdict(arguments)
@@ -101,7 +109,7 @@ def _decide(arguments: Pointer) -> None:
         row, coefs = int64s(rows + 8 * width * index), floats(all_coefs + 4 * width * index)
         if row[Row.RULE] != rule:
             continue
-        if verdict[Verdict.SKIP] != 0 or row[Row.GRAD] == ABSENT:
+        if verdict[Verdict.SKIP] != 0 or row[Row.GRAD] == ABSENT or _skips_by_itself(arguments, row[Row.POSITION]):
             coefs[Coef.ACTIVE] = 0.0
             continue
         step = 0
@@ -135,7 +143,9 @@ def _kernel(rule: Rule) -> threads.Kernel:
     )
 
 
-def decide(tables: Tables, rule: Rule, number: int, totals: torch.Tensor | None, counts: bool) -> Launch:
+def decide(
+    tables: Tables, rule: Rule, number: int, totals: torch.Tensor | None, counts: bool, by_row: torch.Tensor
+) -> Launch:
     totals_and_count = (0, ABSENT) if totals is None else (totals, len(totals))
-    decide_args = (number, len(tables.rows), len(tables.owners), counts, *totals_and_count)
+    decide_args = (number, len(tables.rows), len(tables.owners), counts, *totals_and_count, by_row, len(by_row))
     return threads.serial("decide", _kernel(rule), *threads.table_arguments(tables), *decide_args)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 import triton.language as tl
 
-from mpt.kernels.decisions import clip_and_skip, gradient_coefs, is_at_fault, tally
+from mpt.kernels.decisions import clip_and_skip, gradient_coefs, has_finite_norm, is_at_fault, tally
 from mpt.kernels.gpu.blocks import load_setting, load_settings, load_tuple
 from mpt.kernels.gpu.jit import BoundKernel, Kernel, as_launch
 from mpt.kernels.launches import Launch
@@ -67,12 +67,15 @@ def blame(tables: Several, chunks: Lanes, total: Lanes, unscale: Lanes, skips: L
 
 
 def prepare_block(tables: Several, at: Lanes, sizes: Several, verdict: Several) -> None:
-    rows, settings, all_coefs, all_sums = tables
-    row_count, width, number, counts = sizes
+    rows, settings, all_coefs, all_sums, by_row = tables
+    row_count, width, number, counts, by_row_count = sizes
     skip, unscale, factor = verdict
     row, coefs = rows + at * width, all_coefs + at * width
     ours = tl.load(row + Row.RULE, at < row_count, other=ABSENT) == number
     active = ours & (tl.where(skip, ABSENT, tl.load(row + Row.GRAD, at < row_count, other=ABSENT)) != ABSENT)
+    position = tl.load(row + Row.POSITION, at < row_count, other=0)
+    squares = tl.load(by_row + position * Partial.COUNT + Partial.RAW, position < by_row_count, other=0.0)
+    active = active & has_finite_norm(squares)
     # Another rule's group may have fewer settings, so its lanes read from the table's start, and store nothing.
     group = settings + tl.where(ours, tl.load(row + Row.GROUP, at < row_count, other=0), 0)
     counter = tl.load(row + Row.STEP, active, other=0)
@@ -105,6 +108,7 @@ def _decide(
     coefs: Lanes,
     sums: Lanes,
     verdict: Lanes,
+    by_row: Lanes,
     owners: Lanes,
     partials: Lanes,
     status: Lanes,
@@ -114,6 +118,7 @@ def _decide(
     width: int,
     number: int,
     counts_step: int,
+    by_row_count: int,
     chunks: int,
     total_count: int,
 ) -> None:
@@ -130,7 +135,8 @@ def _decide(
         tl.store(status + k, counts[k])
     if skip & (total_count > 0) & ((norm < INF) == 0):
         blame((rows, owners, partials, status), chunks, total, unscale, counts[Status.SKIPS])
-    prepare_rows((rows, settings, coefs, sums), (row_count, width, number, counts_step), (skip, unscale, factor))
+    sizes = (row_count, width, number, counts_step, by_row_count)
+    prepare_rows((rows, settings, coefs, sums, by_row), sizes, (skip, unscale, factor))
 
 
 def _prepare(
@@ -139,15 +145,18 @@ def _prepare(
     coefs: Lanes,
     sums: Lanes,
     verdict: Lanes,
+    by_row: Lanes,
     row_count: int,
     width: int,
     number: int,
     counts_step: int,
+    by_row_count: int,
 ) -> None:
     """Prepares a further rule's rows, or the same again after reductions, by the verdict that `_decide` has left."""
     skip = tl.load(verdict + Verdict.SKIP) != 0.0
     unscale, factor = tl.load(verdict + Verdict.UNSCALE), tl.load(verdict + Verdict.FACTOR)
-    prepare_rows((rows, settings, coefs, sums), (row_count, width, number, counts_step), (skip, unscale, factor))
+    sizes = (row_count, width, number, counts_step, by_row_count)
+    prepare_rows((rows, settings, coefs, sums, by_row), sizes, (skip, unscale, factor))
 
 
 @functools.cache
@@ -169,9 +178,11 @@ def fold(totals: torch.Tensor) -> tuple[BoundKernel, torch.Tensor]:
     return _fold_kernel().bind(programs, totals, folded, totals.numel(), warps=FOLD_LANES // 32), folded
 
 
-def decide(tables: Tables, rule: Rule, number: int, totals: torch.Tensor | None, counts: bool) -> Launch:
-    tensors = (tables.rows, tables.settings, tables.coefs, tables.sums, tables.verdict)
-    sizes = (*tables.rows.shape, number, int(counts))
+def decide(
+    tables: Tables, rule: Rule, number: int, totals: torch.Tensor | None, counts: bool, by_row: torch.Tensor
+) -> Launch:
+    tensors = (tables.rows, tables.settings, tables.coefs, tables.sums, tables.verdict, by_row)
+    sizes = (*tables.rows.shape, number, int(counts), len(by_row))
     if totals is None:
         return as_launch("decide", _kernel(_prepare, rule).bind(1, *tensors, *sizes, warps=WARPS))
     folds = []
