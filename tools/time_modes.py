@@ -1,7 +1,8 @@
 """Times what `mpt bench` leaves out, on a GPU if there is one: `python -m tools.time_modes`.
 
 The tables are AdamW in every format of master and moments, for each dtype of the weights; the host's time for a step;
-`in_backward()`; and Muon. The contenders of one table are checked against each other and timed in turn.
+`in_backward()`; Muon; and what DTensors and `in_backward()` cost the host on many tiny layers. The contenders of one
+table are checked against each other and timed in turn.
 """
 
 import argparse
@@ -14,6 +15,10 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
 import mpt
 from mpt.bench import bandwidth, cases, recipes, timing, workloads
@@ -24,6 +29,7 @@ from tools.time_recipes import Ours, stock
 from tools.time_rules import check_agreement, warm_up
 
 TINY = Workload("tiny", ((48, 16), (48,), (16, 64), (16,)))
+TINY_LAYERS = Workload("tiny-layers", ((8, 8),) * 291)  # as many tensors as an 8B Llama has
 # For each dtype of the weights: the masters that it can have, each with the bytes of a weight and its master.
 MASTERS = {"bf16": {"split": 4, "fp32": 6, "none": 2}, "fp16": {"fp32": 6, "none": 2}, "fp32": {"auto": 4}}
 MOMENTS = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
@@ -116,11 +122,70 @@ def muon(problem: Problem, repeats: int) -> list[Result]:
     return timed(problem, trials, repeats)
 
 
+class TinyLayers:
+    """A model whose time is all the host's."""
+
+    def __init__(self, problem: Problem, sharded: bool = False) -> None:
+        layers = [torch.nn.Linear(inputs, outputs, bias=False) for outputs, inputs in problem.workload.shapes]
+        for layer in layers:
+            torch.nn.init.eye_(layer.weight)
+        self.model = torch.nn.Sequential(*layers).to(problem.device, problem.dtype)
+        self.inputs = layers[0].weight.detach().clone()
+        if sharded:
+            fully_shard(self.model, mesh=init_device_mesh(problem.device.type, (1,)))
+        self.optimizer = mpt.AdamW(self.model.parameters(), lr=1e-4)
+
+    def backward(self) -> None:
+        self.model(self.inputs).sum().backward()
+
+    def train_with_step(self) -> None:
+        self.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def train_in_backward(self) -> None:
+        with self.optimizer.in_backward():
+            self.backward()
+
+    def weights(self) -> torch.Tensor:
+        masters = self.optimizer.master_state_dict(self.model).values()
+        return torch.stack([each.to_local() if isinstance(each, DTensor) else each for each in masters])
+
+
+def tiny_layers(problem: Problem, repeats: int) -> list[Result]:
+    """A step on FSDP2's DTensors, on one rank, should take at most twice as long as one on plain tensors; and training
+    with `in_backward()` at most 1.5 times as long as with `step()`."""
+    problem = replace(problem, workload=TINY_LAYERS)
+    backend = "gloo" if problem.device.type == "cpu" else "nccl"
+
+    def in_turn(case: str, runs: Mapping[str, Callable[[], object]]) -> list[Result]:
+        wait = partial(timing.synchronize, problem.device)
+        trials = {(case, name): timing.Trial(wait, run) for name, run in runs.items()}
+        return timed(problem, trials, repeats, clock=torch.device("cpu"))
+
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        plain, sharded, during = TinyLayers(problem), TinyLayers(problem, sharded=True), TinyLayers(problem)
+        for train in (plain.train_with_step, sharded.train_with_step, during.train_in_backward):
+            train()
+        for each in (sharded, during):
+            torch.testing.assert_close(each.weights(), plain.weights(), rtol=0, atol=0)
+        results = in_turn(
+            "tiny-training", {"mpt-step": plain.train_with_step, "mpt-in-backward": during.train_in_backward}
+        )
+        plain.backward()
+        sharded.backward()
+        return results + in_turn("tiny-step", {"plain": plain.optimizer.step, "dtensors": sharded.optimizer.step})
+    finally:
+        dist.destroy_process_group()
+
+
 TABLES: dict[str, Callable[[Problem, int], list[Result]]] = {
     **{dtype: partial(formats, dtype) for dtype in MASTERS},
     "host": host,
     "in-backward": in_backward,
     "muon": muon,
+    "tiny-layers": tiny_layers,
 }
 
 

@@ -1,5 +1,7 @@
 """The script that times formats, the host, `in_backward` and Muon for the GPU check."""
 
+import socket
+
 import pytest
 
 import mpt
@@ -39,6 +41,16 @@ def test_the_host_in_backward_and_muon_are_timed_beside_their_peers(run):
         *(f"host-{case} bf16 {recipe}" for case in ("step", "moving-grads") for recipe in ("mpt", "stock")),
         *(f"backward bf16 {recipe}" for recipe in ("backward-alone", "mpt-step", "mpt-in-backward")),
         *(f"muon bf16 {recipe}" for recipe in ("mpt", "stock")),
+    ]
+
+
+def test_tiny_layers_are_timed_in_pairs(run, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])  # loopback
+    status, record = run("tiny-layers")
+    assert status == 0
+    assert [timing["name"] for timing in record["timings"]] == [
+        *(f"tiny-training bf16 {recipe}" for recipe in ("mpt-step", "mpt-in-backward")),
+        *(f"tiny-step bf16 {recipe}" for recipe in ("plain", "dtensors")),
     ]
 
 
