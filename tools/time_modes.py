@@ -155,7 +155,7 @@ class TinyLayers:
 def tiny_layers(problem: Problem, repeats: int) -> list[Result]:
     """A step on FSDP2's DTensors, on one rank, should take at most twice as long as one on plain tensors; and training
     with `in_backward()` at most 1.5 times as long as with `step()`."""
-    problem = replace(problem, workload=TINY_LAYERS)
+    problem = replace(problem, workload=TINY_LAYERS, dtype_name="fp32")  # a CPU is slow to start a bf16 product
     backend = "gloo" if problem.device.type == "cpu" else "nccl"
 
     def in_turn(case: str, runs: Mapping[str, Callable[[], object]]) -> list[Result]:

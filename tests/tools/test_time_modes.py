@@ -49,8 +49,8 @@ def test_tiny_layers_are_timed_in_pairs(run, monkeypatch):
     status, record = run("tiny-layers")
     assert status == 0
     assert [timing["name"] for timing in record["timings"]] == [
-        *(f"tiny-training bf16 {recipe}" for recipe in ("mpt-step", "mpt-in-backward")),
-        *(f"tiny-step bf16 {recipe}" for recipe in ("plain", "dtensors")),
+        *(f"tiny-training fp32 {recipe}" for recipe in ("mpt-step", "mpt-in-backward")),
+        *(f"tiny-step fp32 {recipe}" for recipe in ("plain", "dtensors")),
     ]
 
 
