@@ -18,6 +18,7 @@ from mpt.engine.binding import PreparedCall
 from mpt.engine.distributed import shards
 from mpt.engine.norms import any_unit_clipped
 from mpt.engine.scale import check_scale
+from mpt.engine.settings import Scalar
 
 # From this order on, a norm rounds to the largest magnitude in fp32. The kernels could not hold much higher ones.
 _AS_GOOD_AS_INFINITE = 2.0**30
@@ -123,9 +124,7 @@ def _clip_adaptively(
 ) -> Any:
     given = TensorArgs(grads, "grads")
     weights = given.paired_with(params, "params")
-    distinct = given.distinct(weights)
-    if in_place:
-        given.check_written_once(distinct, weights)
+    distinct = given.distinct(weights, written=given if in_place else None)
     ratio, floor = limit(clip_ratio, "clip_ratio"), limit(eps, "eps")
     clipped = operations.clip_units(
         given.operand(distinct), weights.operand(distinct), ratio, floor, bool(unitwise), in_place
@@ -153,14 +152,19 @@ def clip_adaptive_(
     return _clip_adaptively(grads, params, clip_ratio, eps, unitwise, in_place=True)
 
 
+def _divisor(scale: float | torch.Tensor) -> Scalar:
+    if not isinstance(scale, torch.Tensor):
+        return check_scale(scale, "scale")
+    if scale.numel() != 1:
+        raise ValueError(f"scale has shape {tuple(scale.shape)}; pass a number or a 0-dim tensor")
+    live = DeviceScalar(scale, "scale")
+    return check_scale(live.tensor.item(), "scale") if live.tensor.is_cpu else live
+
+
 @torch._disable_dynamo
 def unscale_(grads: Tensors, scale: float | torch.Tensor) -> torch.Tensor:
     """Divides in place, and returns a 0-dim bool: whether any result is not finite. fp16 loses its small values."""
-    if isinstance(scale, torch.Tensor) and scale.numel() != 1:
-        raise ValueError(f"scale has shape {tuple(scale.shape)}; pass a number or a 0-dim tensor")
-    divisor: Any = DeviceScalar(scale, "scale") if isinstance(scale, torch.Tensor) else check_scale(scale, "scale")
-    if isinstance(divisor, DeviceScalar) and divisor.tensor.is_cpu:
-        divisor = check_scale(divisor.tensor.item(), "scale")
+    divisor = _divisor(scale)
     return operations.overflowed(operations.divide(_operand(grads), divisor, in_place=True).run())
 
 
@@ -169,8 +173,7 @@ def accumulate_(totals: Tensors, grads: Tensors) -> None:
     """`total += grad`, added in fp32 and rounded to nearest even, for any pair of dtypes."""
     given = TensorArgs(grads, "grads")
     targets = given.paired_with(totals, "totals")
-    distinct = given.distinct(targets)
-    targets.check_written_once(distinct, given)
+    distinct = given.distinct(targets, written=targets)
     operations.add(targets.operand(distinct), given.operand(distinct)).run()
 
 

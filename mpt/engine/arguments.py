@@ -42,20 +42,23 @@ class TensorArgs:
             return self.argument
         return f"{self.argument}[{index if self.keys is None else self.keys[index]!r}]"
 
-    def distinct(self, partner: "TensorArgs | None" = None) -> Sequence[int]:
-        """The index of each tensor's first appearance; with a partner, of each pair's."""
-        if self._all_plain and len(set(map(id, self.values))) == len(self.values):
+    def distinct(self, partner: "TensorArgs | None" = None, written: "TensorArgs | None" = None) -> Sequence[int]:
+        """The index of each tensor's first appearance; with a partner, of each pair's.
+
+        `written` is this argument or its partner. It is an error if one of its tensors is in two distinct pairs.
+        """
+        if self._all_plain and len(set(map(id, (written or self).values))) == len(self.values):
             return range(len(self.values))
         first: dict[Any, int] = {}
         for index, value in enumerate(self.values):
             if value is not None:
                 first.setdefault(id(value) if partner is None else (id(value), id(partner.values[index])), index)
-        return list(first.values())
+        indices = list(first.values())
+        if partner and written:
+            written._check_written_once(indices, partner if written is self else self)
+        return indices
 
-    def check_written_once(self, indices: Sequence[int], partner: "TensorArgs") -> None:
-        """Raises if a tensor is in two of the `distinct` pairs."""
-        if len(set(map(id, self.values))) == len(self.values):
-            return
+    def _check_written_once(self, indices: Sequence[int], partner: "TensorArgs") -> None:
         first: dict[int, int] = {}
         for index in indices:
             if (earlier := first.setdefault(id(self.values[index]), index)) != index:
