@@ -79,7 +79,7 @@ def readmit(operand: Operand, ends: np.ndarray, itemsizes: np.ndarray) -> None:
     count, tensors = len(ends), operand.tensors
     held = np.fromiter(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors)), np.int64, count)
     offsets = np.fromiter(map(torch.Tensor.storage_offset, tensors), np.int64, count)
-    for index in np.flatnonzero(offsets * itemsizes + ends > held).tolist():
+    for index in (offsets * itemsizes + ends > held).nonzero()[0].tolist():
         check_plain(tensors[index], operand.name(index))
 
 

@@ -7,7 +7,7 @@ loops; Python looks at tensors one by one only after one of those has failed.
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from itertools import compress
+from itertools import compress, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,12 +35,12 @@ class Roles(NamedTuple):
 
 
 class Column(NamedTuple):
-    """The checked state of one operand. Every field but `present` leaves out the tensors that are None."""
+    """The checked state of one operand. The fields from `guard` on leave out the tensors that are None."""
 
-    guard: Guard
     present: list[bool] | None  # None if all are
+    reach: np.ndarray  # bytes from each tensor's first element to the end of its last; 0 without memory
+    guard: Guard
     rows: np.ndarray
-    reach: np.ndarray  # bytes from each tensor's first element to the end of its last
     itemsizes: np.ndarray
     staged: list[int]  # the tensors whose layout does not fit the plan, so that kernels work on a copy
     addresses: list[int]
@@ -78,6 +78,8 @@ class Binding:
         addresses = {column: self._fixed_column(operand) for column, operand in (fixed or {}).items()}
         self._bound = BoundAddresses({}, addresses, (), False)
         self._outputs: Guard | None = None  # matches the result tensors that were last checked
+        if roles.output is not None:
+            self._output_specs = [(entry.layout, entry.dtype(roles.output), entry.device) for entry in plan.entries]
 
     def _fixed_column(self, operand: Operand) -> np.ndarray:
         addresses = np.zeros(len(self.plan.entries), np.int64)
@@ -100,7 +102,7 @@ class Binding:
                     return False
                 changed[key] = column
             elif (addresses := list(map(_address, tensors))) != column.addresses:
-                admission.readmit(_present(operand, column), column.reach, column.itemsizes)
+                admission.readmit(_present(operand, column), column.reach[column.rows], column.itemsizes)
                 changed[key] = column._replace(addresses=addresses)
         if changed:
             columns = {**old.columns, **changed}
@@ -141,12 +143,14 @@ class Binding:
             tensors.append(tensor)
             rows.append(row)
         present = None if len(rows) == len(entries) else [tensor is not None for tensor in operand.tensors]
-        reach = [layouts.reach(tensor) if at else 0 for tensor, at in zip(tensors, addresses, strict=True)]
-        arrays = (np.array(values, np.int64) for values in (rows, reach, [tensor.itemsize for tensor in tensors]))
-        return Column(Guard(tensors), present, *arrays, staged, addresses)  # type: ignore[call-arg, arg-type]
+        reach = np.zeros(len(entries), np.int64)
+        reach[rows] = [layouts.reach(tensor) if at else 0 for tensor, at in zip(tensors, addresses, strict=True)]
+        itemsizes = np.array([tensor.itemsize for tensor in tensors], np.int64)
+        return Column(present, reach, Guard(tensors), np.array(rows, np.int64), itemsizes, staged, addresses)
 
     def _whole(self, key: int, column: Column) -> np.ndarray:
-        whole = np.full(len(self.plan.entries), ABSENT if key == Row.GRAD else 0, np.int64)
+        whole = np.empty(len(self.plan.entries), np.int64)  # `np.full` takes twice as long
+        whole.fill(ABSENT if key == Row.GRAD else 0)
         whole[column.rows] = column.addresses
         return whole
 
@@ -159,13 +163,10 @@ class Binding:
             return
         keys = [*self._roles.written, *(key for key in columns if key not in self._roles.written)]
         starts = np.array([whole[key] for key in keys])
-        ends = np.zeros_like(starts)
-        for k, key in enumerate(keys):
-            ends[k, columns[key].rows] = columns[key].reach
-        ends += starts
+        ends = starts + [columns[key].reach for key in keys]
         checked, writers = ends > starts, len(self._roles.written)
         checked[writers:] &= (starts[writers:] != starts[0]) | (ends[writers:] != ends[0])
-        written = int(checked[:writers].sum())
+        written = int(np.count_nonzero(checked[:writers]))
         if overlap.ranges_meet(starts[checked], ends[checked], written):
             places = [(operands[keys[k]], row) for k, row in np.argwhere(checked).tolist()]
             for pair in overlap.pairs([operand.tensors[row] for operand, row in places], written):
@@ -206,7 +207,7 @@ class Binding:
                         copy_back.append(partial(tensor.detach().copy_, copies[-1]))
         outputs = []
         if (output := self._roles.output) is not None:
-            outputs = [buffers.empty(entry.layout, entry.dtype(output), entry.device) for entry in entries]
+            outputs = list(starmap(buffers.empty, self._output_specs))
             if not self._outputs or not self._outputs.holds(outputs):
                 for tensor in outputs:
                     admit(tensor, "a result")

@@ -47,7 +47,7 @@ class Mirror:
             send(host, self.tensor)
         elif host is not self._sent:
             sent, self._sent = self._sent, None  # unknown, if this call is interrupted
-            if sent is None or (host != sent).any():
+            if sent is None or host.tobytes() != sent.tobytes():
                 send(host, self.tensor)
             self._sent = host
 
