@@ -185,8 +185,7 @@ def zero_(grads: Tensors) -> None:
 
 def _gradients_of(parameters: torch.Tensor | Iterable[torch.Tensor]) -> Operand:
     given = TensorArgs(parameters, "parameters")
-    for index, param in enumerate(given.values):
-        shards.check(param, given.name(index))
+    shards.check_each(given.values, given.name)
     grads = TensorArgs([None if p is None else p.grad for p in given.values], "")
     distinct = grads.distinct()
     return Operand(grads.operand(distinct).tensors, lambda k: f"the gradient of {given.name(distinct[k])}")

@@ -37,11 +37,11 @@ def repeats_elements(tensor: torch.Tensor) -> bool:
 
 def ranges_meet(starts: np.ndarray, ends: np.ndarray, written: int) -> bool:
     """Whether any of the first `written` ranges of addresses meets any other range. None may be empty."""
-    order = np.argsort(starts[:written])
+    order = starts[:written].argsort()
     low, high = starts[order], ends[order]
-    if (low[1:] < high[:-1]).any():
+    if np.count_nonzero(low[1:] < high[:-1]):
         return True
-    return bool((high.searchsorted(starts[written:], "right") < low.searchsorted(ends[written:])).any())
+    return bool(np.count_nonzero(high.searchsorted(starts[written:], "right") < low.searchsorted(ends[written:])))
 
 
 def _overlapping_clusters(ranges: list[tuple[int, int, int]]) -> Iterator[list[int]]:

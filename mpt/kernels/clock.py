@@ -79,12 +79,14 @@ def rounds(repeats: int) -> range:
 def in_turn(keys: Sequence[Key], sample: Callable[[Key], float], numbers: Iterable[int]) -> dict[Key, list[float]]:
     """One sample of each key in each round, so that whatever slows the machine slows them all.
 
-    Each round starts one key further on.
+    Each round starts one key further on, and goes outwards from it on both sides (a Williams design). So no key always
+    follows the same one: what ran before can change the speed of memory for tens of milliseconds.
     """
     samples: dict[Key, list[float]] = {key: [] for key in keys}
     for number in numbers:
         for place in range(len(keys)):
-            key = keys[(number + place) % len(keys)]
+            offset = (place + 1) // 2 if place % 2 else -place // 2  # 0, 1, -1, 2, -2, ...
+            key = keys[(number + offset) % len(keys)]
             elapsed = sample(key)
             if number >= 0:
                 samples[key].append(elapsed)

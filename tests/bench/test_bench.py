@@ -230,6 +230,14 @@ def test_trials_take_turns_and_each_is_prepared_and_evicted_before_it_runs(devic
     assert [len(values) for values in samples.values()] == [3, 3]
 
 
+def test_each_trial_follows_every_other(device, monkeypatch):
+    log = []
+    monkeypatch.setattr(timing, "evict", lambda _: None)
+    trials = {key: timing.Trial(lambda: None, lambda key=key: log.append(key)) for key in "abcdef"}
+    timing.interleave(trials, device, repeats=4, label="")
+    assert set(itertools.pairwise(log)) >= set(itertools.permutations(trials, 2))
+
+
 def test_the_table_derives_its_ratios_from_medians():
     problem = Problem(workloads.find("1000x1000"), "bf16", torch.device("cpu"))
     results = [

@@ -91,8 +91,19 @@ def shard_spec(tensor: Any) -> ShardSpec | None:
     return ShardSpec(tensor.device_mesh, tuple(getattr(placement, "dim", None) for placement in tensor.placements))
 
 
+def _is_fsdp1(tensor: Any) -> bool:
+    return getattr(tensor, "_fsdp_flattened", False) or getattr(tensor, "_is_flat_param", False)
+
+
+def check_each(tensors: list[Any], name: Callable[[int], str]) -> None:
+    """`check` of each. Making the names takes longer than finding that there is nothing to check."""
+    if any_distributed(tensors) or any(map(_is_fsdp1, tensors)):
+        for index, tensor in enumerate(tensors):
+            check(tensor, name(index))
+
+
 def check(tensor: Any, name: str, may_be_partial: bool = False) -> None:
-    if getattr(tensor, "_fsdp_flattened", False) or getattr(tensor, "_is_flat_param", False):
+    if _is_fsdp1(tensor):
         raise TypeError(
             f"{name} belongs to FullyShardedDataParallel (FSDP1), which mpt does not support; "
             "use torch.distributed.fsdp.fully_shard (FSDP2)"
