@@ -138,6 +138,16 @@ WIDENED = {
 }
 OVERFLOWS = [False, True, False]
 
+
+def over_all_sizes(kind, **options):
+    """Its 8-bit blocks lie all over fp32's range, and each spans up to four decades."""
+    p, at = nn.Parameter(torch.zeros(2000)), torch.arange(2000)
+    p.grad = filled(p.shape, 1, FP32) * 2.0 ** (at // 18 - 55 + at % (1 + at // 32 % 14))
+    return kind([p], skip_nonfinite=False, **options)
+
+
+CODED = {"adam": partial(over_all_sizes, mpt.Adam), "sgd": partial(over_all_sizes, mpt.SGD, momentum=0.9)}
+
 _FIRST_OBJECTS = {
     "adamw": lambda: optimizer(mpt.AdamW, BF16, [False, True, False], max_grad_norm=0.5, weight_decay=0.1),
     "sgd": lambda: optimizer(mpt.SGD, FP16, [False, False], momentum=0.9, dampening=0.25),

@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 
 import mpt
+from tests.distributed.helpers import spread, whole
 from tests.helpers import parameters_of, set_random_grads
 
 # One input that rounds to another bf16 number makes every product of Muon's iteration round otherwise. torch's own
@@ -83,6 +84,10 @@ def assert_steps_as_on_plain_tensors(opt, place=lambda grad, p: grad.to(p.device
             assert (whole(p.detach()) - expected).norm() < MUON_TOLERANCE * (expected - start).norm()
 
 
+def cut_like(tensor, p):
+    return spread(tensor, p.device_mesh, *p.placements) if hasattr(p, "placements") else tensor
+
+
 class PlainRule(torch.optim.Optimizer):
     """A torch optimizer that runs the rule of `kind` on plain tensors, in the parameters' dtype."""
 
@@ -101,11 +106,12 @@ class PlainRule(torch.optim.Optimizer):
             for p in (p for p in group["params"] if p.grad is not None):
                 state = self.state[p]
                 state["step"] = state.get("step", torch.zeros(())) + 1
-                zeros = torch.zeros_like(p)
-                moments = {key: state.get(key, zeros) for key in (*kind.moments, *kind.squares)}
+                zeros = torch.zeros_like(whole(p))
+                moments = {key: whole(state[key]) if key in state else zeros for key in (*kind.moments, *kind.squares)}
                 moments, grad = SimpleNamespace(**moments), -p.grad if group["maximize"] else p.grad
-                p.copy_(kind.rule(p, grad, moments, SimpleNamespace(**options), int(state["step"])))
-                state.update({key: value for key, value in vars(moments).items() if value is not zeros})
+                new = kind.rule(whole(p), whole(grad), moments, SimpleNamespace(**options), int(state["step"]))
+                p.copy_(cut_like(new, p))
+                state.update({key: cut_like(value, p) for key, value in vars(moments).items() if value is not zeros})
 
 
 class PlainLamb(PlainRule):

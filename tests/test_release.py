@@ -4,6 +4,7 @@ import io
 import pickle
 import pickletools
 import zipfile
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import mpt
 from tests import released
 from tests.distributed.pool import Pool
+from tests.helpers import assert_equal, parameter
 from tests.released import DATA, recorded
 
 each_release = pytest.mark.parametrize("release", released.RELEASES)
@@ -52,10 +54,21 @@ def assert_holds(found, expected, where="the object"):
         assert found == expected, where
 
 
+def is_noisy(name):
+    """Whether it rounds stochastically. The releases drew other noise, as docs/modes.md says."""
+    return any(word in name for word in ("eight-bit", "none", "lean"))
+
+
+def continuation(release, name):
+    """The release's own; or, for one that is noisy, today's from the release's checkpoint."""
+    if is_noisy(name):
+        return released.continued(resumed(name, released.TRAINED[name])[0]) | {"skipped_steps": 2}
+    return recorded(release, "objects")[f"{name}, continued"]
+
+
 def assert_continues_like_the_release(thing, release, name):
-    expected = recorded(release, "objects")
-    assert_holds(released.facts(thing), expected[name])
-    assert_holds(released.continued(thing), expected[f"{name}, continued"])
+    assert_holds(released.facts(thing), recorded(release, "objects")[name])
+    assert_holds(released.continued(thing), continuation(release, name))
 
 
 @each_object
@@ -67,7 +80,9 @@ def test_a_released_pickle_loads_whole_and_continues_on_the_released_bits(releas
 @each_object
 @each_format
 def test_a_new_pickle_does_too(release, name, suffix):
-    assert_continues_like_the_release(load(dump(released.OBJECTS[release][name](), suffix), suffix), release, name)
+    make = partial(load, stored(release, f"{name}.pt").read_bytes(), "pt")
+    thing = make() if is_noisy(name) else released.OBJECTS[release][name]()
+    assert_continues_like_the_release(load(dump(thing, suffix), suffix), release, name)
 
 
 def resumed(name, make):
@@ -78,11 +93,30 @@ def resumed(name, make):
     return thing, saved
 
 
-@pytest.mark.parametrize("name", released.TRAINED)
+@pytest.mark.parametrize("name", [name for name in released.TRAINED if not is_noisy(name)])
 def test_a_released_checkpoint_continues_on_the_released_bits(name):
     expected = recorded("4f14ed8", "objects")[f"{name}, continued"]
     expected.pop("skipped_steps", None)  # which only a pickle holds
     assert_holds(released.continued(resumed(name, released.TRAINED[name])[0]), expected)
+
+
+@pytest.mark.parametrize("name", released.CODED)
+def test_released_8_bit_codes_keep_their_values(device, name):
+    """For torch, which decodes them on loading, and for the kernels, whose next step they alone decide."""
+    saved = torch.load(stored("4f14ed8", "codes.pt"), weights_only=True)[name]
+    decoded = {key: value for key, value in saved["decoded"].items() if key != "step"}
+    (reader := released.CODED[name]()).load_state_dict(saved["state_dict"])
+    for key, value in decoded.items():
+        assert_equal(reader.state_dict()["state"][0][key], value)
+
+    p = parameter(torch.zeros(2000), device, grad=0.0)
+    opt = type(reader)([p], state_dtype=torch.int8)
+    opt.load_state_dict(saved["state_dict"])
+    opt.param_groups[0].update({"lr": 1.0, "momentum": 1.0, "betas": (0.5, 0.5), "eps": 0.0})
+    opt.step()
+    m = decoded["momentum_buffer" if name == "sgd" else "exp_avg"]
+    expected = -m if name == "sgd" else -m / 1.5 / (decoded["exp_avg_sq"] / 1.5).sqrt()
+    torch.testing.assert_close(p.detach().cpu(), expected, atol=0, rtol=1e-6, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", released.WIDENED)
@@ -128,6 +162,8 @@ def resume(ranks, release, name):
     set_state_dict(model, opt, **state)
     for moment, seeds in {"saved": [], "continued": [3, 4]}.items():
         released.step_sharded(opt, seeds)
+        if seeds and is_noisy(name):
+            break
         found = released.checkpoint_of(model, opt)
         if not ranks:  # Only a DTensor's remainder is exported as int32.
             states = found["optim_state_dict"]["state"]
@@ -153,17 +189,16 @@ def test_a_released_distributed_checkpoint_resumes_in_one_process(release, name)
 
 
 def bits_of(name):
-    """The first release's, except that it rounded stochastically with other noise, as docs/modes.md says."""
     first, second = (recorded(release, "steps") for release in released.RELEASES)
-    return second[name] if released.STEPS[name][2].get("master") == "none" else first.get(name, second[name])
+    return first.get(name, second[name])
 
 
-@pytest.mark.parametrize("name", released.ON_EVERY_BACK_END)
+@pytest.mark.parametrize("name", [name for name in released.ON_EVERY_BACK_END if not is_noisy(name)])
 def test_every_back_end_gives_the_released_bits(device, name):
     assert released.trained(name, device) == bits_of(name)
 
 
-@pytest.mark.parametrize("name", released.ON_THE_CPU | released.SINCE_4F14ED8)
+@pytest.mark.parametrize("name", [name for name in released.ON_THE_CPU | released.SINCE_4F14ED8 if not is_noisy(name)])
 def test_the_cpu_gives_the_released_bits(name):
     assert released.trained(name) == bits_of(name)
 

@@ -87,6 +87,7 @@ SCENARIOS: dict[str, Scenario] = {
     "adamw-fp32": step(mpt.AdamW, float32, max_grad_norm=1.0),
     "adamw-fp32-unscale": scaled_step(mpt.AdamW, float32, unscale_first=True),
     "adamw-fp16-scaler": scaled_step(mpt.AdamW, float16, max_grad_norm=1.0),
+    "adam-bf16": step(mpt.Adam, bfloat16, weight_decay=0.1),
     "amsgrad-bf16-fp32-grads": step(mpt.Adam, bfloat16, float32, amsgrad=True),
     "amsgrad-bf16-fp32-grads-full-master": step(mpt.Adam, bfloat16, float32, amsgrad=True, master="fp32"),
     "sgd-fp32": step(mpt.SGD, float32),

@@ -51,8 +51,8 @@ def pack_factor(factor: Lanes) -> Lanes:
 def gradient_coefs(unscale: Lanes, factor: Lanes, sign: Lanes, limit: Lanes) -> Several:
     """`Coef.UNSCALE`, LIMIT, COARSE and FACTOR. As a rule, FACTOR alone unscales and clips. But a clamp comes between
     the two, and a clip factor too small for fp32 is applied in two parts."""
-    joins = (limit == INF) & (unscale * factor >= 2.0**-100)
-    coarse = where(joins | (factor >= 2.0**-100), 1.0, 2.0**-80)
+    joins = where(limit == INF, unscale * factor, 0.0) >= 2.0**-100
+    coarse = where(where(joins, 1.0, factor) < 2.0**-100, 2.0**-80, 1.0)
     return where(joins, 1.0, unscale), limit, coarse, where(joins, unscale * factor, div(factor, coarse)) * sign
 
 

@@ -27,7 +27,7 @@ specialize = Specializer(
         "shortened": lambda bits: bits,
         "lengthened": lambda bits: bits,
         "block_max": lambda blocks: blocks.amax(1, keepdim=True) & -0x10000,
-        "block_min": lambda blocks: (blocks & 0x7FFF0000).amin(1, keepdim=True),
+        "block_min": lambda blocks: (blocks & 0x7FFF0000).amin(1, keepdim=True).int(),
     }
 )
 _read, _write = specialize(formats.read_master), specialize(formats.write_master)

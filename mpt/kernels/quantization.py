@@ -111,9 +111,7 @@ def encode_log(value: Several, header: Lanes, noise: Lanes, signed: Const) -> La
 
 def decoded_size(steps: Lanes, header: Lanes) -> Lanes:
     """`shortened`"""
-    # A GPU multiplies and adds in one instruction. The last term is 0, and keeps its compiler from shifting instead.
-    step = (1 << (FINEST + (header & 7))) | (header >> 31)
-    return where(steps == 0, 0, shortened(log_base(header)) + steps * shortened(step))
+    return where(steps == 0, 0, shortened(log_base(header)) + steps * shortened(1 << (FINEST + (header & 7))))
 
 
 def decode_log(code: Lanes, header: Lanes, signed: Const) -> Lanes:

@@ -108,9 +108,7 @@ def rounded_square(tile: Several, values: Several, headers: Several, bits: Lanes
     return round_size(values[k], headers[k], by_block(slot_noise(bits, k, tile)), 1)
 
 
-def write_log_codes(
-    row: Several, tile: Several, values: Several, headers: Several, bits: Lanes
-) -> Several:
+def write_log_codes(row: Several, tile: Several, values: Several, headers: Several, bits: Lanes) -> Several:
     """Returns, for each slot that has the relative code, its ratio to the root of its square, and that ratio's size."""
     ratios: Several = ()
     for k in range(SLOTS):

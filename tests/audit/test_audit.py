@@ -241,7 +241,8 @@ def test_the_scenarios_reach_every_rule_and_format(monkeypatch):
         (mpt.Adam, {"amsgrad": True}),
         (mpt.SGD, {"momentum": 0.9}),
         (mpt.RMSprop, {"momentum": 0.9, "centered": True}),
-        (mpt.Adam, {"ema_decay": 0.9}),
+        (mpt.AdamW, {}),
+        (mpt.AdamW, {"ema_decay": 0.9}),
         (mpt.Adam, {"ema_decay": 0.9, "amsgrad": True}),
         (mpt.Muon, {"ema_decay": 0.9}),
     ]

@@ -55,6 +55,15 @@ def save_checkpoints():
     torch.save(saved, FOLDER / "checkpoints.pt")
 
 
+def save_codes():
+    saved = {}
+    for name, make in released.CODED.items():
+        (opt := make(state_dtype=torch.int8)).step()
+        (reader := make()).load_state_dict(opt.state_dict())
+        saved[name] = {"state_dict": opt.state_dict(), "decoded": dict(reader.state_dict()["state"][0])}
+    torch.save(saved, FOLDER / "codes.pt")
+
+
 def save_shards(rank, rendezvous):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     os.chdir(FOLDER)  # The checkpoint holds its own path.
@@ -78,6 +87,7 @@ if __name__ == "__main__":
     record("flags", released.flags())
     save_objects()
     save_checkpoints()
+    save_codes()
     record("steps", {name: released.trained(name) for name in released.STEPS})
     with tempfile.TemporaryDirectory() as scratch:
         torch.multiprocessing.spawn(save_shards, (Path(scratch, "rendezvous").as_uri(),), nprocs=2)

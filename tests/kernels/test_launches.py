@@ -29,10 +29,10 @@ def with_gradients(count, dtype=torch.bfloat16):
 
 def test_three_launches_however_many_tensors_and_groups(launches):
     groups = [
-        {"params": [p], "lr": 0.1 * k, "maximize": k % 2 == 0, "decoupled_weight_decay": k % 3 == 0}
+        {"params": [p], "lr": 0.1 * k, "maximize": k % 2 == 0, "weight_decay": 0.1 * (k % 3)}
         for k, p in enumerate(with_gradients(300))
     ]
-    mpt.Adam(groups, weight_decay=0.1, max_grad_norm=1.0).step()
+    mpt.Adam(groups, max_grad_norm=1.0).step()
     assert names(launches) == ["mpt_measure_bf16", "mpt_decide_adam", "mpt_update_adam_bf16_bf16_split"]
 
 

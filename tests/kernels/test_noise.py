@@ -25,6 +25,13 @@ def assert_uncorrelated(rows):
     assert_by_chance(torch.corrcoef(rows.double())[first, second] * math.sqrt(rows.shape[1]))
 
 
+def assert_no_pattern(correlations, samples):
+    """For one correlation at each of many shifts. The noise is a quadratic, so their tails are a little heavier than by
+    chance. But their mean square, which is what adds to an error's variance, is chance's; and none is large."""
+    assert_by_chance((correlations.square().mean() * samples - 1) * math.sqrt(correlations.numel() / 2))
+    assert correlations.abs().max() < 10 / math.sqrt(samples)
+
+
 def rounded(values, dtype, device="cpu", steps=1, copies=1):
     """How these fp32 values are stored, by step and parameter: a step of size 1 from zero arrives exactly there."""
     params = [parameter(torch.zeros_like(values), device, dtype, grad=-values, grad_dtype=FP32) for _ in range(copies)]
@@ -110,7 +117,7 @@ def test_no_correlation_between_elements_at_any_distance(dtype, fraction):
     errors = went_up(fraction, size, dtype).flatten().double()
     errors = (errors - errors.mean()) / errors.std()
     by_distance = torch.fft.irfft(torch.fft.rfft(errors).abs().square())
-    assert_by_chance(by_distance[1 : size // 2] / math.sqrt(size))
+    assert_no_pattern(by_distance[1 : size // 2] / size, size)
 
 
 @each_fraction
@@ -122,7 +129,7 @@ def test_no_chunk_repeats_the_noise_of_another_with_a_shift():
     signs = went_up(0.5, 3 * CHUNK, steps=3, copies=3).reshape(-1, CHUNK).double() * 2 - 1
     spectra = torch.fft.rfft(signs)
     first, second = torch.triu_indices(len(signs), len(signs), 1)
-    assert_by_chance(torch.fft.irfft(spectra[first] * spectra[second].conj()) / math.sqrt(CHUNK))
+    assert_no_pattern(torch.fft.irfft(spectra[first] * spectra[second].conj()) / CHUNK, CHUNK)
 
 
 @each_fraction

@@ -74,6 +74,14 @@ def test_outliers_leave_every_rule_its_size_and_direction(name):
     assert coded.norm() / exact.norm() == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.parametrize("name", ["SGD", "Lamb"])
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e4, 1e12])
+def test_gradients_of_any_size_are_coded_equally_well(name, size):
+    """From 2 on, a header's highest bit is set."""
+    exact, coded = steps(RULES[name][0], lambda t: size, 20, **RULES[name][1])
+    assert (coded - exact).norm() < 0.03 * exact.norm()
+
+
 def test_a_slow_average_does_not_freeze():
     exact, coded = steps(mpt.AdamW, lambda t: 1.0 if t < 50 else 0.0, 800, betas=(0.999, 0.999))
     assert coded[-1].norm() / exact[-1].norm() == pytest.approx(1, abs=0.05)

@@ -7,7 +7,7 @@ import functools
 
 from mpt.kernels.cpu import threads, units
 from mpt.kernels.cpu.lanes import traced
-from mpt.kernels.cpu.update import update_range
+from mpt.kernels.cpu.update import CACHE_LINE, update_range
 from mpt.kernels.launches import Launch
 from mpt.kernels.specs import NormSpec, UpdateSpec
 from mpt.kernels.tables import Row, Span, Tables
@@ -16,7 +16,7 @@ from mpt.kernels.tile import constants
 
 @functools.cache
 def _kernel(norm_spec: NormSpec, update_spec: UpdateSpec) -> threads.Kernel:
-    body = traced(update_range, **constants(update_spec), READS=(Row.GRAD,), BYPASSES=False, IN_PAIRS=False)
+    body = traced(update_range, **constants(update_spec), READS=(Row.GRAD,), BYPASSES=False, LANES=CACHE_LINE)
     return units.kernel(norm_spec, update_spec, body)
 
 

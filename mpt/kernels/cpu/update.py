@@ -2,8 +2,8 @@
 
 import functools
 import operator
-import os
 from collections.abc import Iterable
+from typing import Any
 
 from mpt.kernels.cpu import blocks, pairs, threads, vectors
 from mpt.kernels.cpu.jit import Pointer, claim, compile_kernel, extent, floats, int32s, int64s
@@ -18,11 +18,11 @@ from mpt.kernels.tables import BLOCK, CHUNK, Coef, Row, Span, Status, Tables
 from mpt.kernels.tile import constants, scales_once, update_tile, with_one_scaling
 
 update_chunk = FLAGS_NONFINITE = READS = BYPASSES = SLOTS = ROW_COLUMNS = COEF_COLUMNS = PER_VARIANT
-IN_BLOCKS = IN_PAIRS = WRITTEN = PER_VARIANT
+IN_BLOCKS = LANES = WRITTEN = PER_VARIANT
 
-_LANES = 32  # one cache line of each 16-bit stream
-_BLOCKS = int(os.environ.get("BL", 16))  # of 8-bit moments in a tile: their headers are worked out together, and their latencies overlap
-_AHEAD = int(os.environ.get("AH", 512))  # elements; without software prefetch this pass takes 1.3 times as long on Zen 5
+CACHE_LINE = 32  # in elements of a 16-bit stream
+_BLOCKS = 16  # of 8-bit moments in a tile: their headers fill one vector, and are worked out together
+_AHEAD = 512  # elements; without software prefetch this pass takes 1.3 times as long on Zen 5
 _BEYOND_CACHE = 32 << 20  # bytes
 
 
@@ -40,10 +40,10 @@ def update_range(at: Vector, coefs_at: Vector, factors: Vector, status: Vector, 
                 vectors.write(status, flag, vectors.constant(status, I64, 1))
 
     def sweep(start: Vector, stop: Vector, bypasses: bool) -> None:
+        # The second loop takes the ragged end, or everything in a step whose gradients need several scalings.
+        middle = where(scales_once(coefs), stop - ((stop - start) & (LANES - 1)), start)
         # The compiler drops an unused load but not its prefetch, so prefetch only what the rule reads.
-        lanes = _BLOCKS * BLOCK if IN_BLOCKS else 2 * _LANES if IN_PAIRS else _LANES  # longer tiles hide the divisions
-        middle = where(scales_once(coefs), stop - ((stop - start) & (lanes - 1)), start)
-        for tile in vectors.whole_tiles(start, middle, lanes, ahead if Row.WEIGHT in READS else 0, bypasses):
+        for tile in vectors.whole_tiles(start, middle, LANES, ahead if Row.WEIGHT in READS else 0, bypasses):
             update(tile, tile._replace(ahead=ahead if Row.GRAD in READS else 0), with_one_scaling(coefs))
         for tile in vectors.ragged_blocks(middle, stop) if IN_BLOCKS else vectors.whole_tiles(middle, stop, 1):
             update(tile, tile, coefs)
@@ -70,22 +70,20 @@ def _update(shared: Pointer) -> None:
         first, end = claim(shared)
 
 
+def _tiling(spec: UpdateSpec, bypasses: bool) -> dict[str, Any]:
+    """A tile's length, and the primitives that suit the widths of its streams."""
+    if spec.headers:
+        return {"LANES": _BLOCKS * BLOCK, **pairs.PRIMITIVES, **blocks.PRIMITIVES}
+    is_narrow = set(spec.streams.values()) <= {Dtype.BF16, Dtype.INT16} and spec.rule.reads == (Row.GRAD, Row.WEIGHT)
+    if is_narrow and not (spec.units or bypasses or spec.rule.skip_unchanged):
+        return {"LANES": 2 * CACHE_LINE, **pairs.PRIMITIVES}  # longer tiles hide the divisions
+    return {"LANES": CACHE_LINE}
+
+
 @functools.cache
 def _kernel(spec: UpdateSpec, bypasses: bool) -> threads.Kernel:
-    in_pairs = set(spec.streams.values()) <= {Dtype.BF16, Dtype.INT16} and not (
-        spec.units or bypasses or spec.rule.skip_unchanged
-    )
-    in_pairs = in_pairs and spec.rule.reads == (Row.GRAD, Row.WEIGHT)
-    body = traced(
-        update_range,
-        **constants(spec),
-        READS=spec.rule.reads,
-        BYPASSES=bypasses,
-        WRITTEN=spec.written,
-        IN_PAIRS=in_pairs,
-        **(pairs.PRIMITIVES if in_pairs or spec.headers else {}),
-        **(blocks.PRIMITIVES if spec.headers else {}),
-    )
+    names = {"READS": spec.rule.reads, "BYPASSES": bypasses, "WRITTEN": spec.written, **_tiling(spec, bypasses)}
+    body = traced(update_range, **constants(spec), **names)
     return compile_kernel(_update, f"{spec.key}_bypassing" if bypasses else spec.key, update_chunk=body)
 
 

@@ -145,7 +145,9 @@ class VectorTile(NamedTuple):
     existing: Vector | None = None  # how many of its elements exist, if not all do
 
 
-def whole_tiles(start: Vector, stop: Vector, lanes: int, ahead: int = 0, bypasses: bool = False) -> Iterator[VectorTile]:
+def whole_tiles(
+    start: Vector, stop: Vector, lanes: int, ahead: int = 0, bypasses: bool = False
+) -> Iterator[VectorTile]:
     """Emits the caller's loop body, in a loop."""
     with cgutils.for_range_slice(start.builder, start.scalar(), stop.scalar(), I64(lanes)) as (at, _):
         yield VectorTile(Vector(start.builder, at), lanes, ahead, bypasses)

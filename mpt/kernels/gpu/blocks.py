@@ -92,7 +92,7 @@ def clamp(x: Lanes, limit: Lanes) -> Lanes:
 
 
 def at_most(x: Lanes, limit: Const) -> Lanes:
-    return tl.minimum(x, limit)
+    return tl.where(x < limit, x, limit)
 
 
 def power(base: Lanes, exponent: Lanes) -> Lanes:

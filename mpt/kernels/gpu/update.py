@@ -90,8 +90,9 @@ def _update(
             keys = chunk_keys(row[Row.NOISE].to(tl.int32), as_bits(coefs[Coef.STEP]), (start // CHUNK).to(tl.int32))
             work = (row, coefs, locate_factors(factors, row, start) if HAS_UNITS else factors, keys, status, start)
             done = tl.zeros((), tl.int32)
-            # If a tensor that is written is misaligned, the masked loop at the end takes the whole chunk.
-            # Gradients often are, under DDP and FSDP2, and that must not narrow the other streams.
+            # The masked loop at the end takes the whole chunk if the gradients need several scalings, or if a tensor
+            # that is written is misaligned. Gradients often are, under DDP and FSDP2, and that must not narrow the
+            # other streams.
             wide = tl.where((state_misalignment(row) == 0) & scales_once(coefs), count, 0)
             if misalignment(row[Row.WEIGHT], WEIGHT_DTYPE) == 0:
                 if misalignment(row[Row.GRAD], GRAD_DTYPE) == 0:
@@ -118,7 +119,7 @@ def update_pass(spec: UpdateSpec) -> Pass:
     registers = _registers(spec)
     # Each thread works out the header of every block that it has a part of, so longer vectors save instructions.
     is_long = spec.headers and not spec.units and Dtype.FP32 not in spec.streams.values()
-    accesses = {"VECTOR": 8 if is_long else VECTOR, "IN_PAIRS": True}
+    accesses = {"VECTOR": 8 if is_long else VECTOR, "IN_PAIRS": not spec.units}
     kernel = Kernel(_update, f"update_{spec.name}", registers, **accesses, **constants(spec))
     tensors = attrgetter("rows", "owners", "coefs", "status", "factors")
     candidates: tuple[Setting, ...] = CANDIDATES
