@@ -40,6 +40,7 @@ _ITEM = re.compile(
     r"""[\s{};]*(?:
         \.loc\s+(?P<loc>\d+\s+\d+\s+\d+)[^\n]*
       | \.pragma[^;]*;
+      | \.local[^;]*;  # LLVM may leave a stack frame that nothing uses. A use is still refused.
       | \.reg\s*\.(?P<type>\w+)\s+(?P<names>[^;]+);
       | (?P<label>[$\w]+):(?!:)
       | (?P<text>(?:@(?P<guard>!?%?\w+)\s+)?(?P<opcode>[a-z][\w.:]*)(?P<operands>[^;]*));

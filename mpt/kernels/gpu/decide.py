@@ -8,7 +8,7 @@ import triton.language as tl
 
 from mpt.kernels.decisions import clip_and_skip, gradient_coefs, has_finite_norm, is_at_fault, tally
 from mpt.kernels.gpu.blocks import load_setting, load_settings, load_tuple
-from mpt.kernels.gpu.jit import BoundKernel, Kernel, as_launch
+from mpt.kernels.gpu.jit import MOST_REGISTERS, BoundKernel, Kernel, as_launch
 from mpt.kernels.launches import Launch
 from mpt.kernels.primitives import INF, PER_VARIANT, Lanes, Several
 from mpt.kernels.specs import Rule
@@ -163,7 +163,7 @@ def _prepare(
 def _kernel(function: Callable[..., None], rule: Rule) -> Kernel:
     """Named as in `decide_adam` and `prepare_adam`."""
     name = f"{function.__name__.lstrip('_')}_{rule.name}"
-    return Kernel(function, name, prepare_rule=rule.prepare, HYPERS=rule.hypers, RULE_SUMS=rule.sums)
+    return Kernel(function, name, MOST_REGISTERS, prepare_rule=rule.prepare, HYPERS=rule.hypers, RULE_SUMS=rule.sums)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from mpt.kernels.gpu import blocks, contraction
 from mpt.kernels.launches import Launch
 
 INTERPRETED = triton.knobs.runtime.interpret
+MOST_REGISTERS = 255  # the hardware's limit for one thread
 
 _NAMES = {
     **{name: getattr(blocks, name) for name in primitives.__annotations__ if hasattr(blocks, name)},

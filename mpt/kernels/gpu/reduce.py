@@ -9,9 +9,9 @@ import triton.language as tl
 
 from mpt.kernels.gpu import tuning
 from mpt.kernels.gpu.blocks import Access, add_up, extent, load_tuple, locate_factors, misalignment
-from mpt.kernels.gpu.jit import Kernel, as_launch
+from mpt.kernels.gpu.jit import MOST_REGISTERS, Kernel, as_launch
 from mpt.kernels.gpu.passes import Pass, Setting, Walk
-from mpt.kernels.gpu.update import MOST_REGISTERS, state_misalignment
+from mpt.kernels.gpu.update import state_misalignment
 from mpt.kernels.launches import Launch
 from mpt.kernels.primitives import PER_VARIANT, Const, Lanes, Several
 from mpt.kernels.specs import ReduceSpec

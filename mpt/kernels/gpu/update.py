@@ -7,7 +7,7 @@ import triton.language as tl
 
 from mpt.kernels.gpu import tuning
 from mpt.kernels.gpu.blocks import VECTOR, Access, any_in_vector, extent, load_tuple, locate_factors, misalignment
-from mpt.kernels.gpu.jit import Kernel, as_launch
+from mpt.kernels.gpu.jit import MOST_REGISTERS, Kernel, as_launch
 from mpt.kernels.gpu.passes import Pass, Setting, Walk
 from mpt.kernels.launches import Launch
 from mpt.kernels.noise import chunk_keys
@@ -21,7 +21,6 @@ GRAD_DTYPE = WEIGHT_DTYPE = HAS_UNITS = FLAGS_NONFINITE = PER_VARIANT
 MASTER_DTYPE = HAS_MASTER = STATE_DTYPES = STATE_STREAMS = ROW_COLUMNS = COEF_COLUMNS = PER_VARIANT
 
 REGISTERS = 80  # leaves room for 24 warps on a multiprocessor
-MOST_REGISTERS = 255  # the hardware's limit for one thread
 
 # Eight elements for each thread take fewer instructions than four, and give AMD's wider warps 128-bit accesses.
 CANDIDATES = (
@@ -108,9 +107,10 @@ def _registers(spec: UpdateSpec) -> int:
     slots, coefs = len(spec.rule.slots), spec.rule.coefs
     if spec.headers:
         return 128 if slots <= 2 and coefs <= 11 else MOST_REGISTERS
-    if slots <= (3 if spec.state == Dtype.FP32 else 2) and coefs <= 11:  # the noise takes room
-        return REGISTERS
     keeps_old_weight = any(slot.starts_from_weight for slot in spec.rule.slots)
+    is_crowded = spec.state != Dtype.FP32 or (spec.units and keeps_old_weight)  # by the noise, or by the factors
+    if slots <= (2 if is_crowded else 3) and coefs <= 11:
+        return REGISTERS
     return 128 if slots + keeps_old_weight <= 4 and coefs <= 24 else MOST_REGISTERS
 
 
