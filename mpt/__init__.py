@@ -27,12 +27,16 @@ from mpt.gradients import (
     zero_,
 )
 from mpt.huggingface import TrainerMixin
+from mpt.kernels.compiler.tracers import total
 from mpt.optim.optimizer import Optimizer
+from mpt.optim.rules.adafactor import Adafactor
 from mpt.optim.rules.adam import Adam, AdamW
 from mpt.optim.rules.lamb import Lamb
 from mpt.optim.rules.lion import Lion
 from mpt.optim.rules.muon import Muon
+from mpt.optim.rules.prodigy import Prodigy
 from mpt.optim.rules.rmsprop import RMSprop
+from mpt.optim.rules.schedule_free import AdamWScheduleFree
 from mpt.optim.rules.sgd import SGD
 from mpt.optim.wrapping import MasterOptimizer
 from mpt.policy import PrecisionConfig, PrecisionPolicy, select_dtype
@@ -57,8 +61,10 @@ __version__ = "0.3.0"
 
 __all__ = [
     "SGD",
+    "Adafactor",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "FlatBuffer",
     "Lamb",
     "Lion",
@@ -70,6 +76,7 @@ __all__ = [
     "Optimizer",
     "PrecisionConfig",
     "PrecisionPolicy",
+    "Prodigy",
     "RMSprop",
     "TrainerMixin",
     "accumulate_",
@@ -90,6 +97,7 @@ __all__ = [
     "global_norm",
     "norms",
     "select_dtype",
+    "total",
     "unscale_",
     "zero_",
 ]

@@ -71,22 +71,12 @@ class PreparedCall(NamedTuple):
 class Binding:
     """Keeps no operand alive. Call `try_bind`, and if that succeeds, `prepare` with the same operands."""
 
-    def __init__(self, plan: Plan, roles: Roles, fixed: Operands | None = None) -> None:
-        """`fixed` operands are given only here. Their owner has laid them out as the entries say, and must keep them
-        alive, apart and unchanged."""
+    def __init__(self, plan: Plan, roles: Roles) -> None:
         self.plan, self._roles = plan, roles
-        addresses = {column: self._fixed_column(operand) for column, operand in (fixed or {}).items()}
-        self._bound = BoundAddresses({}, addresses, (), False)
+        self._bound = BoundAddresses({}, {}, (), False)
         self._outputs: Guard | None = None  # matches the result tensors that were last checked
         if roles.output is not None:
             self._output_specs = [(entry.layout, entry.dtype(roles.output), entry.device) for entry in plan.entries]
-
-    def _fixed_column(self, operand: Operand) -> np.ndarray:
-        addresses = np.zeros(len(self.plan.entries), np.int64)
-        for row, tensor in enumerate(operand.tensors):
-            if tensor is not None:
-                addresses[row] = admit(tensor, operand.name(row), [tensor.dtype])
-        return addresses
 
     def try_bind(self, operands: Operands) -> bool:
         """False if the plan was made for other dtypes, shapes or devices. Raises if no plan could take them."""

@@ -15,6 +15,20 @@ from mpt.engine.layouts import Layout
 _ALIGNMENT = 64  # bytes: a CPU cache line, and a multiple of the widest GPU access
 _HUGE_PAGE = 2 << 20
 
+Scratch = dict[tuple[torch.dtype, torch.device], torch.Tensor]  # plans that never run at once may share it
+
+
+def at_least(scratch: Scratch, size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """So many elements or more. A plan that has the smaller buffer of before keeps that."""
+    if (dtype, device) not in scratch or len(scratch[dtype, device]) < size:
+        scratch[dtype, device] = torch.zeros(size, dtype=dtype, device=device)
+    return scratch[dtype, device]
+
+
+def aligned(elements: int) -> int:
+    """Rounded up, so that what follows them in the scratch starts on a cache line."""
+    return elements + -elements % (_ALIGNMENT // 2)
+
 
 @functools.cache
 def _libc() -> ctypes.CDLL:

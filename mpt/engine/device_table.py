@@ -1,49 +1,31 @@
 """One device's share of a plan: its tables, and which launches cover them."""
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from mpt.engine import transfer
 from mpt.engine.admission import admit
-from mpt.engine.distributed.ranks import Replication, Totals
-from mpt.engine.layouts import Layout
+from mpt.engine.axes import Axes, AxisSums, axes_in, layout_in
+from mpt.engine.buffers import Scratch
+from mpt.engine.distributed.ranks import Totals
+from mpt.engine.entries import Entry
+from mpt.engine.joint import Joint
 from mpt.engine.status import StepStatus
-from mpt.engine.units import Units, UnitShape, segment_reduce, starts
+from mpt.engine.units import Units, segment_reduce, starts
 from mpt.kernels.backends import backend_for
-from mpt.kernels.specs import TORCH_DTYPES, Dtype, NormSpec, Rule, UpdateSpec
-from mpt.kernels.tables import CHUNK, Coef, Fact, Partial, Row, Segment, Span, Tables, Verdict
+from mpt.kernels.launches import Launch
+from mpt.kernels.slots import Extent
+from mpt.kernels.specs import AxisPass, MatrixPass, NormSpec, PassSpec, ReducePass, ReduceSpec, Rule, UpdateSpec
+from mpt.kernels.tables import CHUNK, Coef, Partial, Row, Segment, Span, Tables, Verdict
 
 Key = TypeVar("Key", bound=Hashable)
-
-
-class Entry(NamedTuple):
-    """What does not change about a row of a plan from call to call."""
-
-    device: torch.device
-    layout: Layout  # in which kernels walk all of its tensors
-    update: UpdateSpec
-    norm: NormSpec
-    position: int  # by which the status and the other ranks know it
-    group: int = 0
-    units: UnitShape = UnitShape()  # if it is clipped by units
-    replication: Replication = Replication()
-    noise: int = 0  # see `Row.NOISE`
-    facts: tuple[int, float] = (0, 1.0)  # see `Fact`
-    batch: int | None = None  # if its rule has matrix passes: its number among the plan's `Batches`
-
-    def dtype(self, column: int) -> torch.dtype:
-        """Of its tensor in an operand's address column."""
-        return TORCH_DTYPES[_streams(self.update, self.norm)[column]]
-
-
-@functools.cache
-def _streams(update: UpdateSpec, norm: NormSpec) -> Mapping[int, Dtype]:
-    return update.streams | norm.streams
+Round = Mapping[Rule, int]  # passes that are made together: for some rules, the index of one
 
 
 class DeviceTable:
@@ -57,6 +39,8 @@ class DeviceTable:
         offsets: list[int],
         status: StepStatus,
         reductions: Totals | None,
+        joint: Joint | None,
+        scratch: Scratch,
     ) -> None:
         """`rules` are those of the groups, and `offsets` their `settings.group_offsets`.
 
@@ -75,9 +59,9 @@ class DeviceTable:
         self._fixed_rows = host = np.zeros((len(entries), self.width), np.int64)
         places = [(e.layout[0].numel(), offsets[e.group], e.position, e.units.length, e.noise) for e in entries]
         host[:, [Row.NUMEL, Row.GROUP, Row.POSITION, Row.UNIT, Row.NOISE]] = np.array(places, np.int64).reshape(-1, 5)
-        known = np.array([entry.facts for entry in entries], np.float64).reshape(-1, Fact.COUNT)
-        host[:, Row.FACTS : Row.FACTS + Fact.COUNT] = known
-        host[:, Row.FACTS + Fact.GAIN] = known[:, Fact.GAIN].view(np.int64)
+        for row, entry in zip(host, entries, strict=True):
+            if entry.state:
+                _fill_rules_columns(row, entry, joint)
         for kind, rows in members.items():
             host[rows, Row.RULE] = self.rules.index(kind[1].rule)
         self._chunks = chunks = -(-host[order, Row.NUMEL] // CHUNK)
@@ -87,6 +71,9 @@ class DeviceTable:
         if reductions:
             host[:, Row.SUMS] = [reductions.slots[entry.position] * self.rule_sums.shape[2] for entry in entries]
         self.units = Units(host, [entry.units for entry in entries], device)
+        has_axes = any(rule.has_axes for rule in self.rules)
+        self._axes = Axes(entries, host, self.backend, device, scratch) if has_axes else None
+        self._axis_sums: dict[tuple[tuple[int, int], ...], AxisSums] = {}
         self.rows = transfer.Mirror(host.shape, torch.int64, device)
         self.settings = transfer.Mirror((offsets[-1],), torch.int64, device)
         self.coefs = transfer.Mirror(host.shape, torch.float32, device)
@@ -112,26 +99,69 @@ class DeviceTable:
         sizes = [host[members[kind], Row.NUMEL] for kind in kinds]
         self.measures = _spans([norm for norm, _, _ in kinds], sizes)
         self.pairs = _spans([kind[:2] for kind in kinds], sizes)
-        self._batches: dict[int | None, list[tuple[UpdateSpec, Span]]] = {}
-        for (update, batch), span in _spans([kind[1:] for kind in kinds], sizes):
-            self._batches.setdefault(batch, []).append((update, span))
-        self.updates = [each for batch in self._batches.values() for each in batch]
+        self._members = [(kind[1:], members[kind]) for kind in kinds]
+        self._tables = {Extent.ELEMENT: self.tables}
+        self._spans = {Extent.ELEMENT: _spans([kind[1:] for kind in kinds], sizes)}
+        for domain in (Extent.ROW, Extent.COLUMN) if has_axes else ():
+            self._add_domain(domain, entries)
 
-    def updates_of(self, batch: int | None) -> list[tuple[UpdateSpec, Span]]:
-        return self._batches.get(batch, [])
+    def _add_domain(self, domain: Extent, entries: list[Entry]) -> None:
+        """Tables in which each tensor's rows, or its columns, stand for its elements. They share the coefficients."""
+        host = self._fixed_rows.copy()
+        host[:, Row.NUMEL] = 0
+        for row, entry in zip(host, entries, strict=True):
+            if domain in (rule := entry.update.rule).streams:
+                row[Row.NUMEL] = layout_in(domain, entry)[0].numel()
+                row[rule.axis_column : rule.columns] = axes_in(domain, entry)
+        chunks = -(-host[self._order, Row.NUMEL] // CHUNK)
+        host[self._order, Row.FIRST_CHUNK] = starts(chunks)[:-1]
+        owners = np.repeat(self._order * np.int32(self.width), chunks)
+        rows, owners = (transfer.to_device(table, self.device) for table in (host, owners))
+        self._tables[domain] = dataclasses.replace(self.tables, rows=rows, owners=owners)
+        keys, sizes = [key for key, _ in self._members], [host[rows, Row.NUMEL] for _, rows in self._members]
+        self._spans[domain] = _spans(keys, sizes)
 
-    def passes_of(self, batch: int | None, index: int) -> list[tuple[Any, Span]]:
-        """That one of the rules' passes. Without a batch: for all rows for which it comes before any matrix pass."""
-        if batch is None:
-            return [(spec.for_pass(index), span) for spec, span in self.updates if index < spec.rule.first_matrix_pass]
-        return [(spec.for_pass(index), span) for spec, span in self.updates_of(batch)]
+    def walks(self, updates: bool) -> Iterator[tuple[PassSpec, Span]]:
+        """The launches of the rules that may be tuned."""
+        for (spec, _), span in self._spans[Extent.ELEMENT]:
+            yield from [(spec, span)] if updates else ()
+            for index, each in enumerate(spec.rule.passes):
+                if isinstance(each, ReducePass | MatrixPass):
+                    yield spec.for_pass(index), span
+
+    def update_launches(self, batch: int | None) -> Iterator[Launch]:
+        """Those that change the weights and the state of one batch, or of all that is in none."""
+        for domain, spans in self._spans.items():
+            for (spec, number), span in spans:
+                if number == batch and domain == Extent.ELEMENT:
+                    yield self.backend.update(self.tables, spec, span)
+                for index, commit in enumerate(spec.rule.commits, len(spec.rule.passes)):
+                    if number == batch and commit.domain == domain:
+                        yield self.backend.update(self._tables[domain], spec.for_pass(index), span)  # type: ignore[arg-type]
+
+    def pass_launches(self, batch: int | None, passes: Round) -> Iterator[Launch]:
+        """For one batch, or without one for all rows."""
+        for domain, spans in self._spans.items():
+            for (spec, number), span in spans:
+                if spec.rule in passes and batch in (None, number):
+                    each: Any = spec.rule.passes[passes[spec.rule]]
+                    if isinstance(found := spec.for_pass(passes[spec.rule]), ReduceSpec):
+                        yield from [self.backend.reduce(self.tables, found, span)] if domain == Extent.ELEMENT else ()
+                    elif each.domain == domain and not isinstance(each, AxisPass):
+                        yield self.backend.update(self._tables[domain], found, span)
+        summing = {rule: index for rule, index in passes.items() if isinstance(rule.passes[index], AxisPass)}
+        chosen = [(spec, rows) for (spec, number), rows in self._members if batch in (None, number)]
+        key = tuple(sorted((row, summing[spec.rule]) for spec, rows in chosen if spec.rule in summing for row in rows))
+        if self._axes and key:
+            if key not in self._axis_sums:  # a CUDA graph's queue must find them there
+                self._axis_sums[key] = self._axes.sums(key)
+            yield from self._axes.launches(self._axis_sums[key], self._tables)
 
     def rows_with(self, addresses: Mapping[int, np.ndarray]) -> np.ndarray:
-        """The content of `Tables.rows`, given its address columns."""
+        """The content of `Tables.rows`, given the address columns that may change."""
         rows = self._fixed_rows.copy()
         for column, values in addresses.items():
-            if column < self.width:  # or only another device's rules have so many slots
-                rows[:, column] = values
+            rows[:, column] = values
         return rows
 
     def neutral_coefs(self, limit: float) -> np.ndarray:
@@ -159,6 +189,16 @@ class DeviceTable:
         """From one value for each chunk to one for each row, in a fixed order."""
         offsets, places = self._row_segments
         return segment_reduce(values, how, offsets).index_select(0, places)
+
+
+def _fill_rules_columns(row: np.ndarray, entry: Entry, joint: Joint | None) -> None:
+    rule = entry.update.rule
+    row[list(entry.state)] = list(entry.state.values())
+    for column, scalar in enumerate(rule.scalars, rule.scalar_column):
+        if joint and scalar.kind != "slot":
+            row[column] = joint.address(scalar, entry.device, entry.position)
+    if entry.facts:
+        row[rule.fact_column : rule.axis_column] = np.array(entry.facts, np.float64).view(np.int64)
 
 
 def _spans(keys: list[Key], sizes: list[np.ndarray]) -> list[tuple[Key, Span]]:

@@ -1,5 +1,7 @@
 """How a tensor's elements lie in memory."""
 
+from collections.abc import Collection
+
 import torch
 
 Layout = tuple[torch.Size, tuple[int, ...]]  # shape and strides
@@ -51,6 +53,16 @@ def layout_of(tensor: torch.Tensor, by_units: bool = False) -> Layout:
     in_runs = not by_units or tensor.ndim < 2 or len(tensor) < 2 or tensor.stride(0) == tensor.shape[1:].numel()
     dense = tensor if in_runs and is_dense(tensor) else torch.empty(tensor.shape, device="meta")
     return tensor.shape, dense.stride()
+
+
+def reduced(layout: Layout, dims: Collection[int]) -> Layout:
+    """That of a sum over these dimensions with `keepdim`, whose others keep their order in memory."""
+    shape, strides = layout
+    sizes = [1 if dim in dims else size for dim, size in enumerate(shape, -len(shape))]
+    order, dense, stride = sorted(range(len(shape)), key=lambda dim: (strides[dim], -dim)), [0] * len(shape), 1
+    for dim in order:
+        dense[dim], stride = stride, stride * max(1, sizes[dim])
+    return torch.Size(sizes), tuple(dense)
 
 
 def has_layout(tensor: torch.Tensor, layout: Layout) -> bool:

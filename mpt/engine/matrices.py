@@ -5,15 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mpt.engine import buffers
 from mpt.engine.distributed import shards
 from mpt.engine.layouts import Layout
-from mpt.kernels.specs import MatrixFunction, MatrixPass, Rule
+from mpt.kernels.specs import MatrixFunction, MatrixPass, Rule, TotalPass
 
 # Of a batch, on each rank, unless one matrix has more. A function's workspace is a few times this.
 BATCH_ELEMENTS = 2**24
-_ALIGNMENT = 32  # elements: each parameter's scratch starts on a cache line
-
-Scratch = dict[torch.device, torch.Tensor]
 
 
 class Matrices(NamedTuple):
@@ -42,7 +40,7 @@ class Matrices(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        return -(-self.layout[0].numel() // _ALIGNMENT) * _ALIGNMENT
+        return buffers.aligned(self.layout[0].numel())
 
 
 class _Batch(NamedTuple):
@@ -82,27 +80,30 @@ def _pieces(stack: torch.Tensor, matrix_dims: int) -> Iterator[torch.Tensor]:
 
 
 class Batches:
-    """Of a plan's rows. `scratch` grows as needed, and plans that never run at once may share it."""
+    """Of a plan's rows."""
 
-    def __init__(self, rows: Sequence[Matrices | None], scratch: Scratch) -> None:
+    def __init__(self, rows: Sequence[Matrices | None], scratch: buffers.Scratch) -> None:
         self._batches = _form_batches(rows)
         self.rules = [batch.like.rule for batch in self._batches]
         self.numbers: list[int | None] = [None] * len(rows)  # each row's batch
-        self.columns: dict[int, list[torch.Tensor | None]] = {}  # by address column, each row's scratch
+        self.scratch_of: list[dict[int, torch.Tensor]] = [{} for _ in rows]  # each row's, by address column
         self._stacks: dict[tuple[int, int], torch.Tensor] = {}  # by batch and column
         self._workspaces: dict[tuple[type, torch.device], Any] = {}
-        needs = [(b.size * b.like.pitch * len(b.like.rule.matrix_passes), b.like.device) for b in self._batches]
-        for size, device in sorted(needs, key=lambda need: -need[0]):
-            if device not in scratch or len(scratch[device]) < size:
-                scratch[device] = torch.zeros(size, dtype=torch.bfloat16, device=device)
+        # Batches take turns in one place, unless all must have passed before a total lets any go on.
+        waits = any(isinstance(x, TotalPass) for rule in self.rules for x in rule.passes[rule.first_matrix_pass :])
+        offsets, ends = [], dict[torch.device, list[int]]()
+        for batch in self._batches:
+            offsets.append(max(ends.setdefault(batch.like.device, [0])) * waits)
+            size = batch.size * batch.like.pitch * len(batch.like.rule.matrix_passes)
+            ends[batch.like.device].append(offsets[-1] + size)
+        memory = {device: buffers.at_least(scratch, max(each), torch.bfloat16, device) for device, each in ends.items()}
         for number, batch in enumerate(self._batches):
             (shape, strides), pitch = batch.like.layout, batch.like.pitch
             for k, each in enumerate(batch.like.rule.matrix_passes):
-                place = (batch.size, *shape), (pitch, *strides), k * batch.size * pitch
-                stack = self._stacks[number, each.scratch] = scratch[batch.like.device].as_strided(*place)
-                column = self.columns.setdefault(each.scratch, [None] * len(rows))
+                place = (batch.size, *shape), (pitch, *strides), offsets[number] + k * batch.size * pitch
+                stack = self._stacks[number, each.writes[0]] = memory[batch.like.device].as_strided(*place)
                 for row, tensor in zip(batch.rows, stack, strict=False):
-                    self.numbers[row], column[row] = number, tensor
+                    self.numbers[row], self.scratch_of[row][each.writes[0]] = number, tensor
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -135,7 +136,7 @@ class Batches:
                 function.apply_(piece, function.matrix_shape(shape), workspace)
             return stack
 
-        stack = self._stacks[number, matrix_pass.scratch]
+        stack = self._stacks[number, matrix_pass.writes[0]]
         if like.is_gathered:
             stack.copy_(shards.map_wholes(apply_, stack, like.param))
         else:

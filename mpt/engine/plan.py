@@ -1,6 +1,7 @@
 """The driver: from a list of entries to kernel tables, one set for each device, and the launches that run on them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,13 +10,16 @@ import torch
 
 from mpt.engine import transfer
 from mpt.engine.admission import DeviceScalar
-from mpt.engine.device_table import DeviceTable, Entry
+from mpt.engine.buffers import Scratch
+from mpt.engine.device_table import DeviceTable, Round
 from mpt.engine.distributed.ranks import Ranks, Totals
+from mpt.engine.entries import Entry
+from mpt.engine.joint import Joint
 from mpt.engine.matrices import Batches
 from mpt.engine.settings import Settings, encode, group_offsets
 from mpt.engine.status import StepStatus
 from mpt.kernels.launches import HOST, Launch, Queue
-from mpt.kernels.specs import MatrixPass, Norm, NormSpec, PassSpec, Rule
+from mpt.kernels.specs import MatrixPass, Norm, NormSpec, ReducePass, Rule, TotalPass
 from mpt.kernels.tables import Partial, Span
 
 Rows = tuple[np.ndarray, ...]  # the content of `Tables.rows`, for each device
@@ -45,8 +49,11 @@ class Plan:
         home: torch.device,
         batches: Batches | None = None,
         skips_rows: bool = False,
+        variants: Mapping[int, tuple[int, Rule]] = {},
+        scratch: Scratch | None = None,
     ) -> None:
-        """`rules` has one for each group. `home` is where the verdict is reached if there are no entries.
+        """`rules` has one for each group. `variants` has the group and the rule of each of the `ranks.tensors` that may
+        get a gradient. `home` is where the verdict is reached if there are no entries.
 
         With `skips_rows`, a call that measures leaves out each entry whose own norm is not finite.
         """
@@ -62,13 +69,21 @@ class Plan:
         self.spans_ranks = ranks.shard_group is not None or any(each.shard for each in ranks.tensors.values())
         with torch.inference_mode(False):
             self.status = status.moved_to(self.devices, max((entry.position + 1 for entry in entries), default=0))
-            # By the groups' rules and not the entries', so that every rank makes the same collectives.
-            self._levels, sums = max(rule.first_matrix_pass for rule in rules), max(rule.sums for rule in rules)
+            # Not by the entries' rules, so that every rank makes the same collectives.
+            possible = list(dict.fromkeys([*enumerate(rules), *variants.values()]))
+            self._rules = list(dict.fromkeys(rule for _, rule in possible))
+            self._sharded_rules = {rule for position, (_, rule) in variants.items() if ranks.tensors[position].shard}
+            sums = max(rule.sums for rule in self._rules)
             self._reductions = Totals(ranks, sums, self.devices[0]) if sums else None
+            sharing = [(group, rule) for group, rule in possible if rule.total_passes or rule.of_globals]
+            self.joint = Joint(sharing, entries, self.devices, ranks.shard_group) if sharing else None
+            shared = self.status, self._reductions, self.joint, {} if scratch is None else scratch
             self.parts = [
-                DeviceTable(device, [entries[k] for k in indices], rules, offsets, self.status, self._reductions)
+                DeviceTable(device, [entries[k] for k in indices], rules, offsets, *shared)
                 for device, indices in members.items()
             ]
+            if self.joint:
+                self.joint.attach(self.parts[0].tables, offsets)
             self._joins = self.spans_ranks or len(self.parts) > 1
             self.totals = Totals(ranks, Partial.COUNT, self.devices[0]) if self._joins or skips_rows else None
             if self.totals:
@@ -76,7 +91,6 @@ class Plan:
                 self._results = [self.totals.result.to(device) for device in self.devices]
             if slots := self.totals or self._reductions:  # which have the same
                 self._segments = [part.segments(slots) for part in self.parts]
-        self._has_shards = any(each.shard for each in ranks.tensors.values())
         self._queues: dict[tuple[object, ...], Queue] = {}
         self._settings = Settings()
         self._encoded: tuple[Settings | None, list[tuple[np.ndarray, np.ndarray | None, object]]] = None, []
@@ -129,9 +143,7 @@ class Plan:
 
     def _launches(self, stages: Stages, shares_overflow: bool, capturing: bool) -> Iterator[Launch]:
         for part in self.parts:
-            passes: list[tuple[PassSpec, Span]] = [*_measures(part, stages), *(part.updates if stages.update else ())]
-            passes += [(spec.for_pass(k), span) for spec, span in part.updates for k in range(len(spec.rule.passes))]
-            part.backend.tune(part.tables, passes, capturing)
+            part.backend.tune(part.tables, [*_measures(part, stages), *part.walks(stages.update)], capturing)
         if fused := self._fused_clips(stages):
             yield from fused
             return
@@ -146,62 +158,85 @@ class Plan:
             if self.totals and (shares_overflow or stages.measure):
                 totals = self._results
                 yield from self._joint_totals(self.totals, stages)
-            # Each decide works from the old step counts, so the last one advances them.
-            yield from self._decisions(stages, not self._levels and not self._batches, totals)
-            for level in range(self._levels):
-                yield from self._reduce_pass(None, level)
-                yield from self._decisions(stages, level + 1 == self._levels and not self._batches)
-        if self._batches:
-            yield from self._batch_by_batch(self._batches, stages)
-        if stages.update:
+            yield from self._decided(stages, totals)
+        elif stages.update:
             yield from self._updates(None)
-        if self._batches:
-            yield from self._decisions(stages, counts=True)
 
-    def _batch_by_batch(self, batches: Batches, stages: Stages) -> Iterator[Launch]:
-        """From its first matrix pass on, a batch goes through the rest of its rule before the next takes the scratch.
+    def _decided(self, stages: Stages, totals: Sequence[torch.Tensor]) -> Iterator[Launch]:
+        """The verdict, the rules' passes and the updates. Totals divide the passes into phases.
 
+        From its first matrix pass on, a batch goes through the rest of a phase before the next takes the scratch.
         Running out of memory must change nothing. So the workspace is claimed first, and the largest batch's matrix
         function runs before anything is written.
         """
-        yield _on_host(batches.claim_workspace)
-        for number, rule in enumerate(batches.rules):
-            for index in range(rule.first_matrix_pass, len(rule.passes)):
+        joint, batches = self.joint, self._batches
+        phases = {phase: _rounds(self._rules, phase) for phase in range(-joint.phases if joint else -1, 0)}
+        # Each decide works from the old step counts, so the last one advances them.
+        left = (
+            math.inf if batches else len(phases) + sum(_reduces(each) for rounds in phases.values() for each in rounds)
+        )
+
+        def decide(totals: Sequence[torch.Tensor] = ()) -> Iterator[Launch]:
+            nonlocal left
+            left -= 1
+            return self._decisions(stages, left == 0, totals)
+
+        def make(batch: int | None, passes: Round) -> Iterator[Launch]:
+            yield from (launch for part in self.parts for launch in part.pass_launches(batch, passes))
+            for rule, index in passes.items():
                 if isinstance(matrix_pass := rule.passes[index], MatrixPass):
-                    for part in self.parts:
-                        yield from (part.backend.update(part.tables, *each) for each in part.passes_of(number, index))
-                    yield _on_host(partial(batches.apply, number, matrix_pass))
-                else:
-                    yield from self._reduce_pass(number, index)
-                    yield from self._decisions(stages, counts=False)
-            yield from self._updates(number)
-        yield _on_host(batches.free_workspace)
+                    yield _on_host(partial(batches.apply, batch, matrix_pass))  # type: ignore[union-attr, arg-type]
+            if _reduces(passes):
+                yield from self._rule_sums(batch, passes)
+                yield from decide()
+
+        yield from joint.begin() if joint else ()
+        yield from decide(totals)
+        yield from [_on_host(batches.claim_workspace)] if batches else ()
+        for phase, rounds in phases.items():
+            if joint and phase > -joint.phases:
+                yield from joint.add_up()
+                yield from decide()
+            for passes in rounds:
+                yield from make(None, passes)
+            for number, rule in enumerate(batches.rules if batches else ()):
+                for index in _phase(rule, phase):
+                    yield from make(number, {rule: index}) if index >= rule.first_matrix_pass else ()
+                if phase == -1:
+                    yield from self._updates(number)
+        if stages.update:
+            yield from self._updates(None)
+        if batches:
+            yield _on_host(batches.free_workspace)
+            yield from self._decisions(stages, counts=True)
+        yield from joint.end() if joint else ()
 
     def _updates(self, batch: int | None) -> Iterator[Launch]:
         for part in self.parts:
-            yield from (part.backend.update(part.tables, *each) for each in part.updates_of(batch))
+            yield from part.update_launches(batch)
 
     def _decisions(self, stages: Stages, counts: bool, totals: Sequence[torch.Tensor] = ()) -> Iterator[Launch]:
         """With `totals`, one for each device, they reach the verdict first. Later ones only renew coefficients."""
         for index, part in enumerate(self.parts):
             by_row = self._results[index] if self._skips_rows and stages.measure else part.tables.partials[:0]
             for number, rule in enumerate(part.rules):
-                if totals or counts or rule.sums:
+                if totals or counts or rule.sums or rule.scalars:
                     total = totals[index] if totals and not number else None
                     yield part.backend.decide(part.tables, rule, number, total, counts, by_row)
 
-    def _reduce_pass(self, batch: int | None, index: int) -> Iterator[Launch]:
-        """Leaves the rules' sums up to this pass, over whole tensors, in each device's `Tables.sums`."""
-        # A batch of plain tensors may exist on this rank alone, so it makes no collective, and keeps the shards' sums.
-        is_local = self._has_shards and batch is not None and not self._batches.is_sharded(batch)  # type: ignore[union-attr]
+    def _rule_sums(self, batch: int | None, passes: Round) -> Iterator[Launch]:
+        """Leaves the rules' sums up to these passes, over whole tensors, in each device's `Tables.sums`."""
+        # Plain tensors may exist on this rank alone, so their passes make no collective, and keep the shards' sums.
+        spans_shards = _reduces({rule: index for rule, index in passes.items() if rule in self._sharded_rules})
+        spans_shards = spans_shards and (batch is None or self._batches.is_sharded(batch))  # type: ignore[union-attr]
+        is_local = bool(self._sharded_rules) and not spans_shards
         for part, segments in zip(self.parts, self._segments, strict=True):
-            yield from (part.backend.reduce(part.tables, *each) for each in part.passes_of(batch, index))
             sums, faults = torch.empty_like(part.rule_sums) if is_local else part.rule_sums
             yield part.backend.sum_segments(part.tables.reduced, segments, sums, faults)
             if is_local:
                 is_plain = self._reductions.is_plain.to(part.device)  # type: ignore[union-attr]
                 yield _on_host(partial(torch.where, is_plain, sums, part.tables.sums, out=part.tables.sums))
-        if self._has_shards and not is_local:
+        if spans_shards:
             yield _on_host(self._reduce_shards)
 
     def _reduce_shards(self) -> None:
@@ -253,6 +288,23 @@ class Plan:
 
     def on_any_rank(self, flag: torch.Tensor) -> torch.Tensor:
         return self.totals.on_any_rank(flag) if self.totals and self.spans_ranks else flag
+
+
+def _phase(rule: Rule, number: int) -> range:
+    """The indices of its passes between two totals. Phases are counted from the end, so -1 is the last."""
+    ends = [-1, *(k for k, each in enumerate(rule.passes) if isinstance(each, TotalPass)), len(rule.passes)]
+    return range(ends[number - 1] + 1, ends[number]) if -number < len(ends) else range(0)
+
+
+def _rounds(rules: Collection[Rule], phase: int) -> list[Round]:
+    """The passes of a phase that can cover all parameters at once. The rules' last ones, mostly sums, share a round."""
+    indices = {rule: [k for k in _phase(rule, phase) if k < rule.first_matrix_pass] for rule in rules}
+    count = max(map(len, indices.values()))
+    return [{rule: each[k] for rule, each in indices.items() if -k <= len(each)} for k in range(-count, 0)]
+
+
+def _reduces(passes: Round) -> bool:
+    return any(isinstance(rule.passes[index], ReducePass) for rule, index in passes.items())
 
 
 def _measures(part: DeviceTable, stages: Stages) -> list[tuple[NormSpec, Span]]:

@@ -10,9 +10,9 @@ import torch
 
 from mpt.engine import admission, layouts
 from mpt.engine.binding import Binding, Operands, Roles
-from mpt.engine.device_table import Entry
 from mpt.engine.distributed import shards
 from mpt.engine.distributed.ranks import Ranks, Replication
+from mpt.engine.entries import Entry
 from mpt.engine.guard import any_nested
 from mpt.engine.plan import Plan, Stages
 from mpt.engine.status import StepStatus

@@ -10,7 +10,7 @@ import torch
 
 from mpt.kernels import forks  # noqa: F401  (it must be loaded before a fork, and the CPU back end loads late)
 from mpt.kernels.launches import Launch
-from mpt.kernels.specs import NormSpec, PassSpec, ReduceSpec, Rule, UpdateSpec
+from mpt.kernels.specs import AxisSpec, NormSpec, PassSpec, ReduceSpec, Rule, UpdateSpec
 from mpt.kernels.tables import Span, Tables
 
 
@@ -20,6 +20,8 @@ class Backend(Protocol):
     Each function compiles its kernel if need be, and gives a launch that keeps its arguments alive and runs nothing
     yet. A launch may be used again for as long as `launch_context` gives an equal value.
     """
+
+    BAND_SHAPE: tuple[int, int]  # the most lines of a `Band`, and their greatest width
 
     def launch_context(self, device: torch.device) -> object:
         """The threads or the stream that a launch would use now."""
@@ -48,8 +50,14 @@ class Backend(Protocol):
     def reduce(self, tables: Tables, spec: ReduceSpec, span: Span) -> Launch:
         """Writes one level's columns of `tables.reduced`."""
 
+    def sum_bands(self, tables: Tables, spec: AxisSpec, bands: torch.Tensor, elements: int) -> Launch:
+        """Writes the partial sums of each `Band`. Together they have so many elements."""
+
+    def add_parts(self, scratch: torch.Tensor, parts: torch.Tensor) -> Launch:
+        """Adds up the partial sums of each `Parts`, in their order and in place of the first."""
+
     def update(self, tables: Tables, spec: UpdateSpec, span: Span) -> Launch:
-        """Applies the rule to every active tensor."""
+        """Applies the rule to every active tensor, or stores what one of its passes works out."""
 
     def update_scale(
         self, scale: torch.Tensor, overflow: torch.Tensor, counters: torch.Tensor, settings: torch.Tensor

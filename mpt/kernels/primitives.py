@@ -41,6 +41,8 @@ store_if: Callable[[Lanes, Lanes, Const, Any, Lanes], None]  # (condition, ...):
 pair_numbers: Callable[[Any], Lanes]  # (tile): for each two neighbours, their index within their chunk, as int32
 halves: Callable[[Lanes, Any], Lanes]  # (an int32 for each pair, tile): its low 16 bits, then its high ones
 load_factors: Callable[[Any, Several, Any], Lanes]  # (`Tables.factors`, row, tile): each element's unit's factor
+load_along: Callable[[Lanes, Several, Any], Lanes]  # (address, `Axis`, tile): fp32 values, broadcast along that axis
+zeros: Callable[[Any], Lanes]  # (tile): in fp32
 larger: Callable[[Lanes, Lanes], Lanes]  # of two integers
 smaller: Callable[[Lanes, Lanes], Lanes]
 to_float: Callable[[Lanes], Lanes]  # an integer's value as fp32
@@ -63,7 +65,7 @@ larger = smaller = to_float = by_block = by_element = block_max = block_min = in
 upper = shortened = lengthened = each_block = load_headers = store_headers = NotImplemented
 sqrt = div = where = magnitude = clamp = as_bits = as_float = from_half = to_half = NotImplemented
 as_bits64 = as_float64 = double = like = at_most = NotImplemented
-single = power = load = store = store_if = pair_numbers = halves = load_factors = NotImplemented
+single = power = load = store = store_if = pair_numbers = halves = load_factors = load_along = zeros = NotImplemented
 
 # Stands for a module-level name whose value differs for each compiled variant.
 PER_VARIANT: Any = NotImplemented

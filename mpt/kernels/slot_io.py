@@ -20,6 +20,7 @@ from mpt.kernels.primitives import (
     halves,
     inside,
     load,
+    load_along,
     load_headers,
     store,
     store_headers,
@@ -39,11 +40,16 @@ from mpt.kernels.quantization import (
 )
 from mpt.kernels.slots import Coding
 from mpt.kernels.specs import Dtype
-from mpt.kernels.tables import Row
+from mpt.kernels.tables import Axis, Row
 
-SLOTS = STATE_STREAMS = PER_VARIANT
+SLOTS = STATE_STREAMS = AXES = PER_VARIANT
 # Triton takes no tuple as a constant, so each of these packs a byte for each of the state's streams.
 STATE_DTYPES = CODINGS = LOADED = PER_VARIANT
+BROADCAST = PER_VARIANT  # 1 or 2 for one that lacks the last dimension or the one before it
+
+
+def axis_of(row: Several, column: Const) -> Several:
+    return row[column : column + Axis.COUNT]
 
 
 def read_state(row: Several, tile: Several, unused: Lanes) -> Several:
@@ -53,6 +59,9 @@ def read_state(row: Several, tile: Several, unused: Lanes) -> Several:
     for k in range(STATE_STREAMS):
         if (LOADED >> 8 * k) & 255 == 0:
             stored, headers = stored + (unused,), headers + (unused,)
+        elif (BROADCAST >> 8 * k) & 255 != 0:
+            axis = axis_of(row, AXES + (((BROADCAST >> 8 * k) & 255) - 1) * Axis.COUNT)
+            stored, headers = stored + (load_along(row[Row.STATE + k], axis, tile),), headers + (unused,)
         elif (STATE_DTYPES >> 8 * k) & 255 == Dtype.INT8:
             stored = stored + (by_block(load(row[Row.STATE + k], Dtype.INT8, tile)),)
             headers = headers + (load_headers(row[Row.STATE + STATE_STREAMS + k], tile),)

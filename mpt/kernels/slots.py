@@ -11,19 +11,35 @@ import torch
 
 
 class Extent(IntEnum):
-    """What a slot has one value for. Rules have ELEMENT slots only, so far; the step count is a TENSOR one."""
+    """What a slot or a value has one number for. Each bit is something that has been summed over, so `&` gives the
+    extent of a result that two values are broadcast to."""
 
     ELEMENT = 0
-    ROW = 1
-    COLUMN = 2
-    TENSOR = 3
-    GLOBAL = 4  # the optimizer
+    ROW = 1  # the last dimension is gone
+    COLUMN = 2  # the one before it is gone
+    MATRIX = 3
+    TENSOR = 7
+    GLOBAL = 15  # the optimizer
+
+    @property
+    def dims(self) -> list[int]:
+        """Those of the last two dimensions that are gone."""
+        return [dim for dim in (-1, -2) if self & -dim]
 
     def shape(self, param_shape: torch.Size) -> torch.Size:
-        sizes = list(param_shape) if self < Extent.TENSOR else []
-        if self in (Extent.ROW, Extent.COLUMN):
-            sizes[-1 if self == Extent.ROW else -2] = 1
-        return torch.Size(sizes)
+        sizes = enumerate(param_shape if self < Extent.TENSOR else (), -len(param_shape))
+        return torch.Size([1 if dim in self.dims else size for dim, size in sizes])
+
+
+class Form(NamedTuple):
+    """What of a parameter's shape is compiled into its rule."""
+
+    ndim: int = 2
+    is_pointwise: bool = False  # its matrices are 1 x 1, so each element is its own row and column
+
+    @classmethod
+    def of(cls, shape: torch.Size) -> "Form":
+        return cls(len(shape), shape[-2:].numel() == 1)
 
 
 class Coding(IntEnum):

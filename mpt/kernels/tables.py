@@ -1,5 +1,6 @@
 """The tables through which the host talks to the kernels. Each enum names the columns of one, for both back ends."""
 
+import struct
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -32,22 +33,66 @@ class Row(IntEnum):
     FIRST_UNIT = 7
     FIRST_PIECE = 8
     SUMS = 9  # where its reductions' results begin in `Tables.sums`
-    FACTS = 10  # the first of its `Fact`s
-    # The rest are addresses.
-    GRAD = 12
-    WEIGHT = 13  # what an update writes
-    REFERENCE = 14  # what adaptive clipping measures against
-    MASTER = 15  # a remainder or a full fp32 copy
-    STEP = 16  # an fp32 count, or 0 for none
-    STATE = 17  # the first of the rule's slots; see `UpdateSpec.state_streams` and `headers` for what follows
+    # The rest are addresses, up to the rule's own columns.
+    GRAD = 10
+    WEIGHT = 11  # what an update writes
+    REFERENCE = 12  # what adaptive clipping measures against
+    MASTER = 13  # a remainder or a full fp32 copy
+    STEP = 14  # an fp32 count, or 0 for none
+    STATE = 15  # the first of the rule's streams; see `Rule` for what follows
 
 
-class Fact(IntEnum):
-    """What a rule's `prepare` may know of one tensor, counted from `Row.FACTS`."""
+class Axis(IntEnum):
+    """A dimension of a tensor, in a row's columns from `Rule.axis_column` on: first the last one, then the one before.
 
-    NUMEL = 0  # over all its shards
-    GAIN = 1  # the bits of a float64: `MatrixFunction.gain` for its shape
-    COUNT = 2
+    Element e belongs to entry e // (LENGTH * STRIDE) * STRIDE + e % STRIDE of a value that is summed over it.
+    """
+
+    LENGTH = 0
+    STRIDE = 1
+    PER_LENGTH = 2  # the bits of the float64 1 / LENGTH
+    PER_STRIDE = 3
+    SHORT_PER_LENGTH = 4  # 2^31 // min(LENGTH, CHUNK)
+    SHORT_PER_STRIDE = 5
+    COUNT = 6
+
+
+def axis_columns(length: int, stride: int) -> list[int]:
+    inverses = struct.unpack("2q", struct.pack("2d", 1 / length, 1 / stride))
+    return [length, stride, *inverses, 2**31 // min(length, CHUNK), 2**31 // min(stride, CHUNK)]
+
+
+class Band(IntEnum):
+    """One program's share of the sums over a dimension, int64: LINES lines of WIDTH elements, PITCH apart.
+
+    It adds the lines to each other, which gives WIDTH partial sums *down*. If a line's elements are neighbours, it can
+    also add up each line, which gives LINES partial sums *across*.
+    """
+
+    OWNER = 0  # as in `Tables.owners`
+    START = 1
+    WIDTH = 2
+    LINES = 3
+    PITCH = 4
+    DOWN = 5  # where in their scratch those sums go
+    ACROSS = 6
+    # Short lines are gathered into one long one, whose element i is at START + i + (PHASE + i) // PITCH * GAP.
+    PHASE = 7
+    GAP = 8
+    COUNT = 9
+
+
+class Parts(IntEnum):
+    """A run of WIDTH sums at START in their scratch, int64. Each is in PARTS partial sums, PITCH apart."""
+
+    START = 0
+    WIDTH = 1
+    PARTS = 2
+    PITCH = 3
+    COUNT = 4
+
+
+PARTS_WIDTH = 1024  # at most
 
 
 class Coef(IntEnum):

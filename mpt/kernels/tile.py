@@ -21,13 +21,15 @@ from mpt.kernels.primitives import (
     store,
     store_if,
     where,
+    zeros,
 )
 from mpt.kernels.slot_io import read_state, write_coded, write_state
-from mpt.kernels.specs import Dtype, Master, ReduceSpec, UpdateSpec
+from mpt.kernels.specs import AxisSpec, Dtype, Master, ReduceSpec, UpdateSpec
 from mpt.kernels.tables import Coef, Row
 
 apply_rule = reduction_operands = GRAD_DTYPE = WEIGHT_DTYPE = MASTER_FORMAT = MASTER_DTYPE = HAS_MASTER = PER_VARIANT
-SCALES = CLAMPS = HAS_UNITS = SKIP_UNCHANGED = KEEPS_WEIGHT = LOADS_WEIGHT = SCRATCH = IN_BLOCKS = PER_VARIANT
+SCALES = CLAMPS = HAS_UNITS = SKIP_UNCHANGED = KEEPS_WEIGHT = IN_BLOCKS = PER_VARIANT
+LOADS_GRAD = LOADS_WEIGHT = EMITS = TARGETS = TARGET_DTYPE = PER_VARIANT
 
 
 def _packed(values: Iterable[int]) -> int:
@@ -36,6 +38,7 @@ def _packed(values: Iterable[int]) -> int:
 
 def constants(spec: UpdateSpec) -> dict[str, Any]:
     """The values of the names above, and of those that `slot_io` and a back end's update kernel read."""
+    targets = spec.emitted.writes if spec.emitted else ()
     return {
         "apply_rule": spec.emitted.operands if spec.emitted else spec.rule.apply,
         "GRAD_DTYPE": spec.grad,
@@ -43,15 +46,21 @@ def constants(spec: UpdateSpec) -> dict[str, Any]:
         "MASTER_FORMAT": spec.master,
         "MASTER_DTYPE": spec.streams.get(Row.MASTER, Dtype.FP32),
         "HAS_MASTER": Row.MASTER in spec.streams,
+        "LOADS_GRAD": Row.GRAD in spec.streams,
         "LOADS_WEIGHT": Row.WEIGHT in spec.streams,
-        "SLOTS": len(spec.rule.slots),
+        "SLOTS": spec.rule.updated,
         "STATE_STREAMS": len(spec.state_streams),
         "STATE_DTYPES": _packed(spec.state_streams.values()),
-        "CODINGS": _packed(spec.codings),
-        "LOADED": _packed(column in spec.read for column in spec.state_streams),
+        "CODINGS": _packed(spec.codings[: spec.rule.updated]),
+        "LOADED": _packed(column in spec.state_reads for column in spec.state_streams),
+        "BROADCAST": _packed(extent & ~spec.domain for extent in spec.rule.streams),
+        "WALKED": sum((extent == spec.domain) << k for k, extent in enumerate(spec.rule.streams)),
+        "AXES": spec.rule.axis_column,
         "IN_BLOCKS": bool(spec.headers),
-        "SCRATCH": spec.emitted.scratch if spec.emitted else 0,
-        "ROW_COLUMNS": spec.row_columns,
+        "EMITS": len(targets),
+        "TARGETS": _packed(targets),
+        "TARGET_DTYPE": spec.state_streams[targets[0]] if targets else Dtype.FP32,
+        "ROW_COLUMNS": spec.rule.columns,
         "COEF_COLUMNS": Coef.RULE + spec.rule.coefs,
         "SCALES": spec.rule.scales,
         "CLAMPS": spec.clamps,
@@ -66,8 +75,16 @@ def reduction_constants(spec: ReduceSpec) -> dict[str, Any]:
     """The same for a kernel that takes reductions. Bit k of SQUARED says whether its sum k is of squares."""
     operands, _, first, squared = spec.reduction
     sums = {"FIRST": first, "COUNT": len(squared), "SQUARED": sum(flag << k for k, flag in enumerate(squared))}
-    loaded = _packed(column in spec.streams for column in spec.update.state_streams)
+    loaded = _packed(column in spec.update.needed_for(spec.reduction.reads) for column in spec.update.state_streams)
     return {**constants(spec.update), "reduction_operands": operands, "LOADED": loaded, **sums}
+
+
+def axis_constants(spec: AxisSpec) -> dict[str, Any]:
+    """The same for a launch that sums over dimensions. Bit k of DOWN or ACROSS says whether it so takes sum k."""
+    ways = {"DOWN": spec.down, "ACROSS": spec.across}
+    bits = {name: sum((dim == way) << k for k, dim in enumerate(spec.sums.dims)) for name, way in ways.items()}
+    gathers = {"GATHERS": spec.across is None}
+    return {**constants(spec.update), "reduction_operands": spec.sums.operands, **bits, **gathers}
 
 
 def scales_once(coefs: Several) -> Lanes:
@@ -92,7 +109,7 @@ def read_tile(row: Several, coefs: Several, factors: Lanes, tile: Several, grad_
     gradient has a tile of its own because it may be less aligned. The compilers drop whatever is not used.
     """
     factor = load_factors(factors, row, tile) if HAS_UNITS else coefs[Coef.FACTOR]
-    grad = load(row[Row.GRAD], GRAD_DTYPE, grad_tile)
+    grad = load(row[Row.GRAD], GRAD_DTYPE, grad_tile) if LOADS_GRAD else zeros(tile)
     weight = load(row[Row.WEIGHT], WEIGHT_DTYPE, tile) if LOADS_WEIGHT else grad
     master_bits = load(row[Row.MASTER], MASTER_DTYPE, tile) if HAS_MASTER else weight
     state = read_state(row, tile, grad)
@@ -119,7 +136,7 @@ def update_tile(
 ) -> Lanes:
     """Returns the new weights. `keys` are the chunk's `noise.chunk_keys`."""
     w, coded = each_block(update_elements, (row, coefs, factors, keys, tile, grad_tile))
-    if IN_BLOCKS and SCRATCH == 0:
+    if IN_BLOCKS and EMITS == 0:
         write_coded(row, tile, *coded)
     return w
 
@@ -130,8 +147,9 @@ def update_elements(
     """All that needs no neighbour. Returns the new weights, and what `write_state` does."""
     w, g, state, grad, master_bits = read_tile(row, coefs, factors, tile, grad_tile)
     results = apply_rule(w, g, state, coefs[Coef.RULE :])
-    if SCRATCH != 0:
-        store(row[SCRATCH], Dtype.BF16, tile, narrow(results[0], Dtype.BF16))
+    if EMITS != 0:
+        for k in range(EMITS):
+            store(row[(TARGETS >> 8 * k) & 255], TARGET_DTYPE, tile, narrow(results[k], TARGET_DTYPE))
         return w, w
     else:
         bits = draw(keys, pair_numbers(tile))

@@ -109,6 +109,12 @@ class InBackward:
         self, params: ParamList, state: Callable[[], States], groups: tuple[GroupSettings, ...], skips: bool
     ) -> Iterator[None]:
         if not self._lanes or self._lanes.params is not params:
+            rules = {params.specs[ref.group].of(ref.param).rule for ref in params.refs if ref.param.requires_grad}
+            if any(rule.total_passes or rule.of_globals for rule in rules):
+                raise RuntimeError(
+                    "in_backward() cannot work with a rule that has totals or globals, such as Prodigy's, since those "
+                    "need all gradients first; use an ordinary step()"
+                )
             if frameworks.is_under_ddp(params.tensors):
                 raise RuntimeError(_DDP)
             self._lanes = Lanes(params)

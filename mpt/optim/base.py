@@ -15,7 +15,7 @@ from mpt.engine.settings import GroupSettings, Scalar, Settings, StepSettings
 from mpt.engine.status import StepStatus
 from mpt.kernels.tables import ALARM_STREAK, OnNonfinite
 from mpt.optim import averages, frameworks
-from mpt.optim.groups import Group, GroupSpec, ParamIndex, param_refs
+from mpt.optim.groups import Group, GroupSpec, ParamIndex, ParamRef, param_refs
 from mpt.optim.masters import Masters
 from mpt.optim.state.tensors import States
 from mpt.optim.stepper import Stepper
@@ -144,9 +144,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         step, (specs, groups) = self._step_settings(grad_norm), self._read(self.param_groups)
         has_limit = self._max_grad_norm is not None or self._skip_grad_norm is not None
         measures = grad_norm is None and (step.on_nonfinite == OnNonfinite.SKIP or has_limit)
-        call = stepper.step(
-            stepper.parameters(self.param_groups, specs, state), state, Settings(step, groups), measures
-        )
+        params = stepper.parameters(self.param_groups, specs, state)
+        call = stepper.step(params, self.param_groups, state, Settings(step, groups), measures)
         if not call.plan.is_capturing():
             self._warn_if_stuck()
 
@@ -210,10 +209,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._swap.check_not_swapped()
         change(self._masters())
 
+    def _master_reader(self, of: torch.Tensor | None = None) -> Callable[[ParamRef], torch.Tensor]:
+        self._swap.require_training_weights(of)
+        return self._masters().get
+
     def master_weights(self, p: torch.Tensor) -> torch.Tensor:
         """A copy of the parameter's fp32 value."""
-        self._swap.require_training_weights(of=p)
-        return self._masters().get(self._index.find(self.param_groups, p))
+        return self._master_reader(of=p)(self._index.find(self.param_groups, p))
 
     def set_master_weights(self, p: torch.Tensor, value: torch.Tensor) -> None:
         """Sets the parameter's fp32 value exactly, and the weight with it."""
@@ -222,10 +224,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def master_state_dict(self, model: torch.nn.Module, ema: bool = False) -> dict[str, Any]:
         """`model.state_dict()`, with copies of the optimized weights in full fp32, or with `ema` of their averages.
         DTensors stay DTensors."""
-        if not ema:
-            self._swap.require_training_weights()
         masters = self._masters()
-        return masters.state_dict(model, averages.reader(masters) if ema else masters.get)
+        return masters.state_dict(model, averages.reader(masters) if ema else self._master_reader())
 
     def load_master_state_dict(self, model: torch.nn.Module, state: Mapping[str, Any]) -> None:
         """The exact inverse of `master_state_dict`. It raises, with nothing changed, unless all keys and shapes fit."""

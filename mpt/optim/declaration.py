@@ -1,18 +1,19 @@
 """From what a subclass of `Optimizer` declares to its constructor's signature and a compiled rule."""
 
+import contextlib
 import functools
 import inspect
 import keyword
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from mpt.kernels.compiler import plain_run
 from mpt.kernels.compiler.codegen import compile_rule
-from mpt.kernels.compiler.tracing import LIVE, check_reads_weight, trace
-from mpt.kernels.slots import Coding, Slot
+from mpt.kernels.compiler.tracing import LIVE, FormError, check_reads_weight, trace
+from mpt.kernels.slots import Coding, Extent, Form, Slot
 from mpt.kernels.specs import Rule
 from mpt.optim import averages
 from mpt.optim.state import master_bits
@@ -31,6 +32,13 @@ GROUP_OPTIONS = {
 TORCH_FLAGS = {"foreach": None, "capturable": False, "differentiable": False, "fused": None}
 _RESERVED = {*GROUP_OPTIONS, *TORCH_FLAGS, "params", "param_names", "replicated"}
 _RESERVED |= {"max_grad_norm", "skip_nonfinite", "shard_group", "skip_grad_norm"}
+_KINDS_OF_SLOT = {
+    "row": Extent.ROW,
+    "column": Extent.COLUMN,
+    "weight": Extent.ELEMENT,
+    "tensor": Extent.TENSOR,
+    "global": Extent.GLOBAL,
+}
 
 
 def keywords(cls: Any) -> dict[str, Any]:
@@ -65,10 +73,12 @@ def check(cls: Any) -> None:
     for kind in ("moments", "squares"):
         if not isinstance(getattr(cls, kind), tuple | list):
             raise TypeError(f"{name}.{kind} must be a tuple of names, as in ('exp_avg',) with its comma")
+    if not isinstance(cls.slots, Mapping) or any(kind not in tuple(_KINDS_OF_SLOT) for kind in cls.slots.values()):
+        raise TypeError(f"{name}.slots must map names to one of {list(_KINDS_OF_SLOT)}, as in {{'row_sq': 'row'}}")
     taken: Collection[str]
     for kind, names, taken in (
-        ("state", [*cls.moments, *cls.squares], ("step", averages.SLOT.name, *master_bits.FIELDS)),
-        ("hp", list(cls.hyperparameters), _RESERVED),
+        ("state", [*cls.moments, *cls.squares, *cls.slots], ("step", averages.SLOT.name, *master_bits.FIELDS)),
+        ("hp", [*cls.hyperparameters, *globals_of(cls)], _RESERVED),
     ):
         for each in names:
             if not isinstance(each, str) or not each.isidentifier() or keyword.iskeyword(each):
@@ -79,31 +89,58 @@ def check(cls: Any) -> None:
 
 
 def slots(cls: Any) -> list[Slot]:
-    return [*(Slot(name, Coding.SIGNED) for name in cls.moments), *(Slot(name, Coding.SQUARE) for name in cls.squares)]
+    return [
+        *(Slot(name, Coding.SIGNED) for name in cls.moments),
+        *(Slot(name, Coding.SQUARE) for name in cls.squares),
+        *(Slot(name, Coding.FP32, kind == "weight", _KINDS_OF_SLOT[kind]) for name, kind in cls.slots.items()),
+    ]
 
 
-def compiled(cls: Any, hypers: Mapping[str, Any], keeps_average: bool) -> Rule:
+def globals_of(cls: Any) -> list[str]:
+    return [name for name, kind in cls.slots.items() if kind == "global"]
+
+
+class Compiled(NamedTuple):
+    """The fields of a `GroupSpec`."""
+
+    rule: Rule
+    variant: Callable[[Form], Rule] | None
+
+
+def compiled(cls: Any, hypers: Mapping[str, Any], keeps_average: bool) -> Compiled:
     """For such hyperparameters; see `trace`. A user's rule is traced for each optimizer, since what it closes over
     may have changed."""
     compile_ = _compile_built_in if cls.__module__.startswith("mpt.") else _compile
-    return compile_(cls, cls.rule, tuple(hypers.items()), keeps_average)
+    for_form = functools.cache(functools.partial(compile_, cls, cls.rule, tuple(hypers.items()), keeps_average))
+    try:
+        rule, is_for_all = for_form(Form())
+    except FormError:
+        for ndim in (1, 3, 4, 5):  # it may be meant for vectors or convolutions alone
+            with contextlib.suppress(FormError):
+                return Compiled(for_form(Form(ndim))[0], lambda form: for_form(form)[0])
+        raise
+    return Compiled(rule, None if is_for_all else lambda form: for_form(form)[0])
 
 
-def _compile(cls: Any, rule: Callable[..., Any], items: tuple[tuple[str, Any], ...], keeps_average: bool) -> Rule:
-    """It is named after the class and what is switched on."""
-    hypers = dict(items)
+def _compile(
+    cls: Any, rule: Callable[..., Any], items: tuple[tuple[str, Any], ...], keeps_average: bool, form: Form
+) -> tuple[Rule, bool]:
+    """The rule, and whether it holds for all forms. It is named after the class and what is switched on."""
+    hypers, declared = dict(items), slots(cls)
     optional = [key for key, allowed in cls._ranges.items() if allowed.none_if_zero]
     switches = [key for key, value in hypers.items() if value is True or (key in optional and value is not None)]
     switches = [key for key in switches if key not in cls._fixed_options]
     author = next(base for base in cls.__mro__ if "rule" in vars(base))
-    name = re.sub(r"[^a-z0-9]", "_", "_".join((author.__name__, *switches)).lower())
-    traced = trace(rule, slots(cls), hypers)
+    traced = trace(rule, declared, hypers, form)
     check_reads_weight(rule, traced)
-    plain_run.check(rule, traced, hypers)
+    plain_run.check(rule, traced, declared, hypers)
+    if traced.form and (form.ndim < 2 or form.is_pointwise):
+        switches.append("vector" if form.ndim < 2 else "pointwise")
     if keeps_average:
-        name += f"_{averages.SLOT.name}"
-        traced = trace(averages.averaging(rule), [*slots(cls), averages.SLOT], {**hypers, "ema_decay": LIVE})
-    return compile_rule(name, traced)
+        switches.append(averages.SLOT.name)
+        traced = trace(averages.averaging(rule), [*declared, averages.SLOT], {**hypers, "ema_decay": LIVE}, form)
+    name = re.sub(r"[^a-z0-9]", "_", "_".join((author.__name__, *switches)).lower())
+    return compile_rule(name, traced), traced.form is None
 
 
-_compile_built_in = functools.lru_cache(64)(_compile)
+_compile_built_in = functools.lru_cache(128)(_compile)

@@ -3,13 +3,14 @@
 import contextlib
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from mpt.engine import admission
 from mpt.engine.distributed import shards
+from mpt.kernels.slots import Form
 from mpt.kernels.specs import STATE_DTYPES, Master, Rule
 from mpt.optim.state.formats import StateFormat, format_of
 
@@ -27,6 +28,13 @@ class GroupSpec(NamedTuple):
     clamps: bool = False
     by_units: bool = False
     replicated: bool = False
+    variant: Callable[[Form], Rule] | None = None  # if the rule depends on a parameter's form; `rule` is then one
+
+    def of(self, param: torch.Tensor) -> "GroupSpec":
+        """With the rule for this parameter."""
+        if self.variant is None or torch.nn.parameter.is_lazy(param):
+            return self
+        return self._replace(rule=self.variant(Form.of(param.shape)))
 
     @property
     def format(self) -> StateFormat:
@@ -58,6 +66,14 @@ class ParamRef(NamedTuple):
     @property
     def name(self) -> str:
         return f"parameter {self.label!r}"
+
+    def summed(self, dims: tuple[int, ...]) -> "ParamRef":
+        """Stands in for it beside state for each row or column: its `param` has the shape and the shards of that."""
+        if not dims:
+            return self
+        shape = [1 if dim in dims else size for dim, size in enumerate(self.weight.shape, -self.param.ndim)]
+        blank = torch.empty((), device=self.weight.device).expand(shape)
+        return self._replace(param=shards.reduced_like(self.param, blank, dims))
 
     def check(self) -> None:
         shards.check(self.param, self.name)

@@ -10,7 +10,8 @@ import torch
 
 from mpt.engine.admission import DeviceScalar
 from mpt.engine.settings import Scalar
-from mpt.kernels.compiler.tracing import LIVE, Tracer
+from mpt.kernels.compiler.tracers import Tracer
+from mpt.kernels.compiler.tracing import LIVE
 
 
 class Range(NamedTuple):
@@ -20,6 +21,8 @@ class Range(NamedTuple):
     low: float = 0.0
     below: float = math.inf
     none_if_zero: bool = False  # the rule then gets None, so that it can leave out some state
+    at_most: float = math.inf
+    may_be_none: bool = False
 
 
 LEARNING_RATE, EPSILON, WEIGHT_DECAY = Range("learning rate (lr)"), Range("epsilon (eps)"), Range("weight_decay")
@@ -77,6 +80,8 @@ def _anything(value: Any, name: str, live: list[Scalar]) -> Any:
 
 def _number(value: Any, name: str, allowed: Range | None, check: bool, live: list[Scalar]) -> Any:
     """Adds it to `live`, unless it stands for None. A tensor on a GPU is passed unread, since reading would wait."""
+    if value is None and allowed and allowed.may_be_none:
+        return None
     plain = value
     if type(value) is not float:
         if isinstance(value, torch.Tensor):
@@ -89,10 +94,11 @@ def _number(value: Any, name: str, allowed: Range | None, check: bool, live: lis
             plain = value = float(value)
         else:
             raise TypeError(f"Invalid {name}: {value!r}; pass a number or a 1-element tensor")
-    if check and allowed and not (allowed.low <= plain < allowed.below and plain != -math.inf):
+    if check and allowed and not (allowed.low <= plain < allowed.below and -math.inf < plain <= allowed.at_most):
         within = (
             f"in [{allowed.low:g}, {allowed.below:g})" if allowed.below < math.inf else f"of at least {allowed.low:g}"
         )
+        within = f"of at most {allowed.at_most:g}" if allowed.at_most < math.inf else within
         raise ValueError(f"Invalid {name}: {plain}; use a finite value {within}")
     if check and plain != plain:
         raise ValueError(f"Invalid {name}: nan; pass a number")

@@ -15,12 +15,13 @@ from mpt.engine.admission import check_not_tracing
 from mpt.engine.distributed import shards
 from mpt.engine.settings import GroupSettings
 from mpt.kernels.launches import run_uninterrupted
-from mpt.kernels.specs import Rule
-from mpt.optim import averages, backward, declaration, frameworks
+from mpt.optim import averages, backward, declaration, evaluation, frameworks
 from mpt.optim.base import FusedOptimizer
-from mpt.optim.groups import Group, GroupSpec, clip_settings, master_mode, state_dtype_of
+from mpt.optim.groups import Group, GroupSpec, ParamRef, clip_settings, master_mode, param_refs, state_dtype_of
 from mpt.optim.hyperparameters import Range, read_hyperparameters
 from mpt.optim.state import checkpoint
+from mpt.optim.state.allocation import TRAINING_WEIGHT
+from mpt.optim.state.formats import Values
 from mpt.optim.state.tensors import State
 from mpt.optim.stepper import Stepper
 from mpt.optim.swap import Weights
@@ -29,13 +30,14 @@ from mpt.optim.swap import Weights
 class Optimizer(FusedOptimizer):
     """An optimizer from an update rule in plain torch, with fp32 masters, clipping and skipping; see docs/rules.md.
 
-    A subclass declares `hyperparameters`, `moments` and `squares`, and writes `rule`. The constructor takes the
-    hyperparameters, and the keywords that docs/api.md lists for all of mpt's optimizers.
+    A subclass declares `hyperparameters`, `moments`, `squares` and `slots`, and writes `rule`. The constructor takes
+    the hyperparameters, and the keywords that docs/api.md lists for all of mpt's optimizers.
     """
 
     hyperparameters: ClassVar[dict[str, Any]] = {}  # names and defaults
     moments: ClassVar[tuple[str, ...]] = ()  # state of either sign
     squares: ClassVar[tuple[str, ...]] = ()  # state that is never negative
+    slots: ClassVar[dict[str, str]] = {}  # other state: "row", "column", "weight", "tensor" or "global"
     rule: ClassVar[Callable[..., Any]]  # a static method: (w, g, state, hp, step) to the new weight
 
     # What only the built-in optimizers say
@@ -49,10 +51,17 @@ class Optimizer(FusedOptimizer):
     _checkpoint_defaults: ClassVar[Group] = {}  # for options that a checkpoint lacks, as torch's namesake has them
     _lazy_buffers: ClassVar[tuple[str, ...]] = ()  # see `GroupSpec`
 
+    @staticmethod
+    def _from_namesake(values: Values, param: torch.Tensor, group: Group) -> Values:
+        """A parameter's state as mpt keeps it, from a checkpoint that mpt has not written."""
+        return values
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "_positional" in vars(cls):
             cls.__init__ = declaration.with_signature(cls, Optimizer.__init__)  # type: ignore[method-assign]
+        for name in ("eval", "train") if evaluation.is_declared(cls) else ():  # trainers look for them
+            setattr(cls, name, getattr(cls, name, getattr(Optimizer, f"_{name}")))
 
     def __init__(
         self,
@@ -80,6 +89,8 @@ class Optimizer(FusedOptimizer):
             left_out.add("ema_decay")
         self.defaults = {key: value for key, value in given.items() if key not in left_out}
         self.defaults |= {"replicated": False, checkpoint.FORMAT_KEY: checkpoint.FORMAT}
+        self.defaults |= dict.fromkeys(declaration.globals_of(kind), 0.0)
+        self.defaults |= {evaluation.MODE_KEY: True} if evaluation.is_declared(kind) else {}
         self.max_grad_norm, self.skip_grad_norm, self.skip_nonfinite = max_grad_norm, skip_grad_norm, skip_nonfinite
         self._start(Stepper(frameworks.shard_group_of(shard_group)))
         self._read([self.defaults])
@@ -88,7 +99,7 @@ class Optimizer(FusedOptimizer):
 
     def _start(self, stepper: Stepper) -> None:
         super()._start(stepper)
-        self._rules: dict[tuple[Any, ...], Rule] = {}
+        self._rules: dict[tuple[Any, ...], declaration.Compiled] = {}
         self._backward = backward.InBackward(stepper, self._swap)
 
     def _read_group(self, group: Group, check: bool = True) -> tuple[GroupSpec, GroupSettings]:
@@ -100,12 +111,12 @@ class Optimizer(FusedOptimizer):
         """By that class's rule, which finds the `constants` among its hyperparameters."""
         shape, live = read_hyperparameters(kind.hyperparameters | group, kind.hyperparameters, kind._ranges, check)
         decay = averages.decay_of(group)
-        if (rule := self._rules.get(key := (kind, shape, decay is None, *constants.values()))) is None:
+        if (found := self._rules.get(key := (kind, shape, decay is None, *constants.values()))) is None:
             hypers = dict(zip(kind.hyperparameters, shape, strict=True)) | constants
-            rule = self._rules[key] = declaration.compiled(kind, hypers, decay is not None)
+            found = self._rules[key] = declaration.compiled(kind, hypers, decay is not None)
         value, ratio, floor = clip_settings(group)
         storage, clips = (master_mode(group), state_dtype_of(group)), (value < math.inf, ratio < math.inf)
-        spec = GroupSpec(rule, kind._lazy_buffers, *storage, *clips, bool(group["replicated"]))
+        spec = GroupSpec(found.rule, kind._lazy_buffers, *storage, *clips, bool(group["replicated"]), found.variant)
         live += () if decay is None else (decay,)
         return spec, GroupSettings(-1.0 if group["maximize"] else 1.0, value, ratio, floor, live)
 
@@ -114,6 +125,19 @@ class Optimizer(FusedOptimizer):
             self._read([param_group])
             self._take_over_group_keys(param_group)
         super().add_param_group(param_group)
+        try:
+            self._check_parameters(param_group)
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+
+    def _check_parameters(self, group: Group) -> None:
+        """Raises unless the rule takes their shapes."""
+        spec = self._read_group(group)[0]
+        for ref in param_refs([group]) if spec.variant or spec.rule.matrix_passes else ():
+            name = ref.name if "param_names" in group else f"{ref.name} of the group"
+            for each in spec.of(ref.param).rule.matrix_passes if not torch.nn.parameter.is_lazy(ref.param) else ():
+                each.function.matrix_shape(ref.param.shape, name)
 
     # The step
 
@@ -172,14 +196,33 @@ class Optimizer(FusedOptimizer):
         with self._swap.swapped(weights()):
             yield
 
+    def _evaluation(self) -> evaluation.Evaluation:
+        return evaluation.Evaluation(type(self._unwrapped()), self._masters(), self._swap)
+
+    def _eval(self) -> None:
+        """Puts the weights to evaluate and publish into the model, until `train()`."""
+        self._backward.check_not_updating()
+        self._evaluation().begin()
+
+    def _train(self) -> None:
+        """Puts the training weights back, with every bit."""
+        if self._swap.is_evaluating:  # trainers call it before every step
+            self._evaluation().end()
+
+    def _master_reader(self, of: torch.Tensor | None = None) -> Callable[[ParamRef], torch.Tensor]:
+        return self._evaluation().read if self._swap.is_evaluating else super()._master_reader(of)
+
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
+        may_evaluate = evaluation.is_declared(type(self))
+
         def export(_: Any, packed: dict[str, Any]) -> None:
             self._swap.undo_loaded_swap()
             for group in packed["param_groups"]:
                 group.update(checkpoint.plain({**self.defaults, **group}))
-            checkpoint.export(packed, self._masters(), self._lazy_buffers, self._swap.training_weights)
+                group.update({name: float(self.param_groups[0].get(name, 0)) for name in declaration.globals_of(self)})
+            checkpoint.export(packed, self._masters(), self._lazy_buffers, self._swap.training_weights, may_evaluate)
 
         with self.register_state_dict_post_hook(export, prepend=True):  # ahead of the user's hooks
             return super().state_dict()
@@ -190,7 +233,8 @@ class Optimizer(FusedOptimizer):
         if self._unwrapped() is not self:
             return Optimizer.load_state_dict(self._unwrapped(), state_dict)
         check_not_tracing()
-        self._swap.check_not_swapped()
+        if not self._swap.is_evaluating:
+            self._swap.check_not_swapped()
         state_dict = checkpoint.through_pre_hooks(self, state_dict)
         ours = [{**self.defaults, **group} for group in self.param_groups]
         kinds = self._required_options, self._foreign_options
@@ -198,8 +242,17 @@ class Optimizer(FusedOptimizer):
         groups = [group | self._fixed_options for group in groups]
         # As in torch, a hyperparameter may be out of range: a schedule's last value is never used.
         specs = [self._read_group(group, check=False)[0] for group in groups]
+        state_dict = checkpoint.translated(groups, state_dict, self._from_namesake)
         state, training_weights = checkpoint.read_state(ours, self.state, state_dict, specs)
+        is_evaluating = evaluation.is_saved_evaluating(type(self), groups)
+        if is_evaluating and not training_weights and state and not hasattr(self, "_trained"):
+            raise ValueError(
+                "the checkpoint was saved after eval(), and its loader has left out the optimizer's "
+                f"'{TRAINING_WEIGHT}'; load it whole, or save after train()"
+            )
+        put_back = self._evaluation().untouched() if self._swap.is_evaluating else {}
         loaded = {"state": state, "param_groups": groups, "_training_weights": training_weights}
+        loaded["_put_back"] = {p: kept for p, kept in put_back.items() if not (is_evaluating and p in state)}
         run_uninterrupted(functools.partial(self.__setstate__, loaded))
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
@@ -218,9 +271,13 @@ class Optimizer(FusedOptimizer):
         if not isinstance(state.get("state", State(dict)), State):
             state["state"] = checkpoint.unpickled(state["state"], state.pop("_pending_masters", None))
         training_weights = state.pop("_training_weights", None)
+        put_back = state.pop("_put_back", None)
         super().__setstate__(state)
         self._swap.forget_loaded(unless_in=self.state)
-        if training_weights:
+        is_evaluating = evaluation.is_saved_evaluating(type(self), self.param_groups)
+        if is_evaluating or self._swap.is_evaluating:
+            self._swap.hold(dict(training_weights or {}) if is_evaluating else None, put_back)
+        if training_weights and not is_evaluating:
             found = {p: shards.local(self.state[p].get(averages.SLOT.name)) for p in training_weights}
             swapped = {param: average for param, average in found.items() if average is not None}
             self._swap.resume(training_weights, swapped, now=not isinstance(training_weights, _InCopy))

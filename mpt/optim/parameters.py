@@ -1,7 +1,6 @@
 """An optimizer's parameters, gradients and state as the operands of a binding."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain, compress, count
 from operator import attrgetter, is_
@@ -12,10 +11,11 @@ import torch
 from mpt.engine import admission, layouts, transfer
 from mpt.engine.admission import Operand
 from mpt.engine.binding import Binding, Operands, Roles
-from mpt.engine.device_table import Entry
+from mpt.engine.buffers import Scratch
 from mpt.engine.distributed import shards
 from mpt.engine.distributed.ranks import Ranks, Replication
-from mpt.engine.matrices import Batches, Matrices, Scratch
+from mpt.engine.entries import Entry
+from mpt.engine.matrices import Batches, Matrices
 from mpt.engine.plan import Plan
 from mpt.engine.settings import Settings
 from mpt.engine.status import StepStatus
@@ -26,6 +26,7 @@ from mpt.kernels.tables import Row
 from mpt.optim import frameworks
 from mpt.optim.groups import Group, GroupSpec, ParamRef, param_refs
 from mpt.optim.state.allocation import StateSpec, is_ready, materialize, state_spec
+from mpt.optim.state.formats import Values
 from mpt.optim.state.tensors import States
 from mpt.optim.state.watch import Watch
 
@@ -142,17 +143,18 @@ class BoundParameters:
                 group=groups[spec.ref.group],
                 replication=replications[position],
                 batch=batches.numbers[row],
+                state=_addresses(spec, change.values[row], batches.scratch_of[row]),
             )
             for row, spec in enumerate(specs)
         ]
         rules = [params.specs[group].rule for group in self._groups]
-        plan = Plan(entries, rules, ranks, status, params.home, batches, bool(self._subset))
-        columns = defaultdict(lambda: [None] * len(specs), batches.columns)
-        for row, (spec, values) in enumerate(zip(specs, change.values, strict=True)):
-            for key, field in spec.fields.items():
-                columns[field.column][row] = shards.local(values[key])
-        fixed = {key: Operand(each, lambda row: f"the state of {self._name(row)}") for key, each in columns.items()}
-        self.binding = Binding(plan, _ROLES_WITH_WORKING_WEIGHTS if self._working else _ROLES, fixed)
+        variants = {
+            positions[ref.position]: (groups[ref.group], params.specs[ref.group].of(ref.param).rule)
+            for ref, is_bound in zip(self._candidates, self._is_bound, strict=True)
+            if is_bound or ref.param.requires_grad
+        }
+        plan = Plan(entries, rules, ranks, status, params.home, batches, bool(self._subset), variants, params.scratch)
+        self.binding = Binding(plan, _ROLES_WITH_WORKING_WEIGHTS if self._working else _ROLES)
         if not self.binding.try_bind(operands := self._operands(grads)):
             raise ValueError("a gradient's shard differs from its parameter's in shape; distribute them alike")
         run_atomically(change.commit)
@@ -164,7 +166,6 @@ class BoundParameters:
         weight = DTYPES[(self._working[row] if self._working else param).dtype]
         grad_dtype = DTYPES.get(param.grad_dtype if grad is None else grad.dtype, weight)  # type: ignore[arg-type]
         master = Master.OWNED if self._working else group.master_format(param.dtype, ref.name)
-        gain = next((each.function.gain(param.shape) for each in group.rule.matrix_passes), 1.0)
         return Entry(
             ref.weight.device,
             state.layout,
@@ -173,7 +174,7 @@ class BoundParameters:
             ref.position,
             units=cut_into_units(param) if group.by_units else UnitShape(),
             noise=self._list.noise(self._indices[row]),
-            facts=(param.numel(), gain),
+            facts=tuple(fact(param.shape) for fact in group.rule.facts),
         )
 
     def _name(self, row: int) -> str:
@@ -214,6 +215,12 @@ class BoundParameters:
             torch.autograd.graph.increment_version(written)
             shards.wait_for_uploads(self._offloaded)
         self._watch.mark_written()
+
+
+def _addresses(spec: StateSpec, values: Values, scratch: dict[int, torch.Tensor]) -> dict[int, int]:
+    tensors = {field.column: shards.local(values[key]) for key, field in spec.fields.items()} | scratch
+    name = f"the state of {spec.ref.name}"
+    return {column: admission.admit(tensor, name, [tensor.dtype]) for column, tensor in tensors.items()}
 
 
 def _matrices(state: StateSpec) -> Matrices | None:

@@ -1,5 +1,6 @@
 """The one step under `Optimizer`, `in_backward`, `MasterOptimizer` and the context."""
 
+import numbers
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -82,10 +83,14 @@ class Stepper:
             self._captured.add(bound)
         return call
 
-    def step(self, params: ParamList, state: States, settings: Settings, measures: bool) -> PreparedCall:
+    def step(
+        self, params: ParamList, groups: list[Group], state: States, settings: Settings, measures: bool
+    ) -> PreparedCall:
         """On all parameters."""
         grads, record = params.grads() if self.inputs.grads is None else self.inputs.grads, self.inputs.record
         call = self.prepare(params, None, grads, state, settings, measures)
+        if call.plan.joint:
+            _share_globals(call.plan.joint.globals, groups)
         call.run(*(record(self.status.live_nonfinite) if record else ()))
         self.last_norms = partial(norms.by_position, call.plan) if measures else None
         self.status.has_norm = measures or settings.step.has_norm
@@ -136,6 +141,18 @@ class Stepper:
         positions = transfer.to_device(np.array(params.positions, np.int64), home)
         status.record(totals[0].sqrt(), totals[1] != 0, positions, skipped)
         status.has_norm, self.last_norms = measured is not None, lambda: (positions, each_norm)
+
+
+def _share_globals(live: dict[str, torch.Tensor], groups: list[Group]) -> None:
+    """Every group holds the tensors that the kernels use. Anything else in the first one is a value to go on from."""
+    for name, tensor in live.items():
+        if (given := groups[0].get(name, 0.0)) is not tensor:
+            if not isinstance(given, numbers.Real) and not (torch.is_tensor(given) and given.numel() == 1):
+                raise TypeError(f"Invalid {name}: {given!r}; the rule keeps one number there")
+            with torch.no_grad():
+                tensor.copy_(given.reshape(())) if torch.is_tensor(given) else tensor.fill_(float(given))
+        for group in groups:
+            group[name] = tensor
 
 
 def _squares(steps: list[tuple[tuple[int, ...], torch.Tensor]], count: int, device: torch.device) -> torch.Tensor:

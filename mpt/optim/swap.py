@@ -1,17 +1,17 @@
-"""Puts other weights into the model for a while, as `ema_weights()` does, and sees that training never takes them.
+"""Puts other weights into the model for a while, as `ema_weights()` and `eval()` do, and keeps training from them.
 
 Only the weights are swapped. What their masters keep beside them is valid again once they are back.
 """
 
 import contextlib
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
 
 from mpt.engine.distributed import shards
-from mpt.kernels.launches import always_undone, run_atomically
+from mpt.kernels.launches import always_undone, run_atomically, run_uninterrupted
 from mpt.optim import frameworks
 from mpt.optim.state.tensors import States
 
@@ -45,6 +45,7 @@ def _writing(params: Collection[torch.Tensor]) -> Iterator[None]:
 class Swap:
     def __init__(self) -> None:
         self.training_weights: Weights | None = None  # while others are in the model
+        self.is_evaluating = False  # they are there until `train()`, and not only for a block
         # From a checkpoint that was saved meanwhile, until the next update: those, and the others.
         self._loaded: tuple[Weights, Weights] | None = None
 
@@ -53,19 +54,34 @@ class Swap:
             _write(self.training_weights)
             self.training_weights = None
 
-    def swapped(self, others: Weights) -> contextlib.AbstractContextManager[None]:
+    def _swap_in(self, others: Weights) -> None:
         """Where one of the `others` is NaN, because it has not started, the weight stays."""
+        self.training_weights = kept = {param: shards.local(param).detach().clone() for param in others}
+        with _writing(others):
+            for param, other in others.items():
+                shards.local(param).detach().copy_(or_else(other, kept[param]))
+
+    def swapped(self, others: Weights) -> contextlib.AbstractContextManager[None]:
         self.require_training_weights()
+        return always_undone(partial(self._swap_in, others), self._swap_back)
 
-        def swap_in() -> None:
-            self.training_weights = kept = {param: shards.local(param).detach().clone() for param in others}
-            with _writing(others):
-                for param, other in others.items():
-                    shards.local(param).detach().copy_(or_else(other, kept[param]))
+    def begin_evaluating(self, others: Weights, then: Sequence[Callable[[], object]]) -> None:
+        """If the swap fails half way, `end_evaluating` still undoes it."""
+        self._loaded = None
+        run_uninterrupted(partial(self.hold, {}), *then, partial(self._swap_in, others))
 
-        return always_undone(swap_in, self._swap_back)
+    def end_evaluating(self, then: Sequence[Callable[[], object]]) -> None:
+        run_uninterrupted(self._swap_back, partial(self.hold, None), *then)
+
+    def hold(self, training_weights: Weights | None, put_back: Weights | None = None) -> None:
+        """Takes the model to be evaluating, with these kept aside; or, with None, to be training."""
+        if put_back:
+            _write(put_back)
+        self.training_weights, self.is_evaluating = training_weights, training_weights is not None
 
     def check_not_swapped(self) -> None:
+        if self.is_evaluating:
+            raise RuntimeError("the model holds the weights to evaluate; call the optimizer's train() first")
         if self.training_weights is not None:
             raise RuntimeError("the model holds the averages in place of its weights; do this outside ema_weights()")
 

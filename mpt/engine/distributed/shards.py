@@ -1,7 +1,7 @@
 """DTensors as the kernels see them: a local shard, and how it lies in its mesh."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -174,6 +174,18 @@ def wrapped_like(shard: torch.Tensor, model: Any) -> Any:
     # storage offset makes a DTensor that cannot be pickled.
     wrapped: Any = torch.empty_like(model.detach(), dtype=shard.dtype)
     wrapped._local_tensor = shard
+    return wrapped
+
+
+def reduced_like(model: Any, shard: torch.Tensor, dims: Collection[int]) -> Any:
+    """A local shard as the sums of `model` over these dimensions. Ranks that share a sum each hold all of it."""
+    if not is_distributed(model):
+        return shard
+    shape = torch.Size([1 if dim in dims else size for dim, size in enumerate(model.shape, -model.ndim)])
+    cut = [_module().Replicate() if getattr(p, "dim", model.ndim) - model.ndim in dims else p for p in model.placements]
+    described = {"shape": shape, "stride": torch.empty(shape, device="meta").stride()}
+    wrapped = _module().DTensor.from_local(shard, model.device_mesh, cut, **described)
+    wrapped._local_tensor = shard  # see `wrapped_like`
     return wrapped
 
 

@@ -1,8 +1,7 @@
-"""Writes a traced rule as shared code (see `primitives`), and puts its passes in order.
+"""Writes a traced rule as shared code (see `primitives`).
 
 What is the same for all of a parameter's elements is a coefficient, which `prepare` works out in float64. `apply`
-does the rest in fp32. A reduction or a matrix function needs all of its operand first, so it gets a pass of its own,
-which changes no state. `apply` computes those operands again.
+does the rest in fp32. Each pass of the `schedule` gets a function too, which gives its operands.
 """
 
 import ctypes
@@ -10,32 +9,116 @@ import hashlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
 from mpt.kernels import elementary, primitives
 from mpt.kernels.compiler import codings
 from mpt.kernels.compiler.graph import REDUCTIONS, Node, Op, in_order
+from mpt.kernels.compiler.schedule import Schedule, Step, inputs_of, is_computed_in
 from mpt.kernels.compiler.tracing import Trace
-from mpt.kernels.specs import MatrixPass, ReducePass, Rule
+from mpt.kernels.slots import Extent, Slot
+from mpt.kernels.specs import AxisPass, MatrixPass, Pass, ReducePass, Rule, Scalar, StorePass, TotalPass
 from mpt.kernels.tables import Row
 
-_WIDE = {Op.EXP: "exp64({})", Op.LOG: "log64({})", Op.POW: "raised64({}, {})"}
+_WIDE = {op: op.value.replace("(", "64(") for op in (Op.EXP, Op.LOG, Op.POW, Op.TANH, Op.SIGMOID, Op.ATAN2)}
 
 
 def compile_rule(name: str, traced: Trace) -> Rule:
     """State that the rule leaves alone is left out."""
-    writer = _Writer(traced)
-    slots = codings.narrowest([s for s in traced.declared if s.name in traced.state], traced.state, traced.weight)
-    source, kinds = writer.source(), [[node.op.name for node in nodes] for nodes in writer.passes]
-    described = f"{source}{[int(slot.narrowest) for slot in slots]}{traced.hypers}{kinds}"
-    digest = hashlib.sha256(described.encode()).hexdigest()[:12]
-    module = _module(source, digest)
-    passes = tuple(writer.describe(nodes, getattr(module, f"pass_{k}")) for k, nodes in enumerate(writer.passes))
-    return Rule(name, digest, module.apply, module.prepare, traced.hypers, len(writer.coefs), slots, passes)
+    updated = {s.name: traced.state[s.name] for s in traced.slots if not s.extent and s.name in traced.state}
+    slots = sorted(codings.narrowest(traced, updated), key=lambda slot: (slot.name not in updated, slot.extent))
+    applied = [traced.weight, *updated.values()]
+    schedule = Schedule(traced, applied)
+    streams = _Streams(slots, schedule)
+    commits = {
+        domain: [slot.name for slot in slots if slot.extent == domain and slot.name in traced.state]
+        for domain in (Extent.ROW, Extent.COLUMN)
+    }
+    commits = {domain: names for domain, names in commits.items() if names}
+    steps = [*schedule.steps, *(Step([traced.state[n] for n in names], d, True) for d, names in commits.items())]
+    walks = {"apply": (Extent.ELEMENT, applied)}
+    walks |= {f"pass_{k}": (step.domain, step.values) for k, step in enumerate(steps) if not _is_total(step)}
+
+    inputs = (node for walk in walks.values() for node in inputs_of(*walk))
+    coefs = list(dict.fromkeys(node for node in inputs if node.is_scalar and node.op != Op.CONSTANT))
+    written = {Scalar("slot", s.name): _final(traced, s) for s in slots if s.extent == Extent.TENSOR}
+    written |= {Scalar("operand", total.detail): total.operands[0] for total in traced.totals}
+    reductions = [node for step in steps if not step.stores for node in step.nodes if node.op in REDUCTIONS]
+    prepare = _Prepare(coefs, written, reductions)
+
+    source = "\n\n".join([prepare.source, *(_walk(key, *walk, streams, coefs) for key, walk in walks.items())])
+    kinds = [[(node.op.name, node.op == Op.AXIS_SUM and node.detail) for node in step.nodes] for step in steps]
+    layout = [int(slot.narrowest) for slot in slots], list(map(int, streams.extents.values())), prepare.layout
+    module = _module(
+        source,
+        digest := _digest(
+            source,
+            layout,
+            traced.hypers,
+            kinds,
+            [streams.column((n, "stored")) for names in commits.values() for n in names],
+        ),
+    )
+
+    def describe(index: int, step: Step) -> Pass:
+        if _is_total(step):
+            return TotalPass(tuple(node.detail for node in step.nodes))
+        operands, reads = getattr(module, f"pass_{index}"), streams.reads(step.domain, step.values)
+        if step.stores:
+            keys = step.nodes if index < len(schedule.steps) else commits[step.domain]
+            return StorePass(operands, reads, tuple(streams.column((key, "stored")) for key in keys), step.domain)
+        if (first := step.nodes[0]).op in REDUCTIONS:
+            squared = tuple(node.op == Op.SUM_OF_SQUARES for node in step.nodes)
+            return ReducePass(operands, reads, reductions.index(first), squared)
+        if first.op == Op.MATRIX:
+            return MatrixPass(operands, reads, (streams.column(first),), first.detail)
+        dims = tuple(node.detail for node in step.nodes)
+        return AxisPass(operands, reads, tuple(map(streams.column, step.nodes)), step.domain, dims)
+
+    passes: Any = tuple(itertools.starmap(describe, enumerate(steps)))
+    return prepare.as_rule(name, module, digest, traced.hypers)._replace(
+        apply=module.apply,
+        slots=tuple(slots),
+        updated=len(updated),
+        streams=tuple(streams.extents.values()),
+        state_reads=tuple(column for column in streams.reads(Extent.ELEMENT, applied) if column >= Row.STATE),
+        passes=passes[: len(schedule.steps)],
+        commits=passes[len(schedule.steps) :],
+        of_globals=_compile_globals(f"{name}_globals", traced),
+    )
+
+
+def _compile_globals(name: str, traced: Trace) -> Rule | None:
+    """It runs once for the optimizer, and leaves copies of the old and the new values for the parameters' rules."""
+    if not (slots := [slot for slot in traced.slots if slot.extent == Extent.GLOBAL]):
+        return None
+    written = {Scalar("slot", slot.name): _final(traced, slot) for slot in slots}
+    written |= {Scalar("old", slot.name): _stored(slot) for slot in slots}
+    written |= {Scalar("new", slot.name): _final(traced, slot) for slot in slots}
+    prepare = _Prepare([], written, [], of_globals=True)
+    digest = _digest(prepare.source, prepare.layout, traced.hypers)
+    return prepare.as_rule(name, _module(prepare.source, digest), digest, traced.hypers)
+
+
+def _is_total(step: Step) -> bool:
+    return not step.stores and step.nodes[0].op == Op.TOTAL
+
+
+def _stored(slot: Slot) -> Node:
+    return Node(Op.SLOT, (), slot.name, slot.extent)
+
+
+def _final(traced: Trace, slot: Slot) -> Node:
+    return traced.state.get(slot.name) or _stored(slot)
+
+
+def _digest(*described: Any) -> str:
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:12]
 
 
 class _SourceLoader(importlib.abc.InspectLoader):
@@ -64,87 +147,106 @@ def _literal(value: float) -> str:
     return "INF - INF" if math.isnan(value) else repr(value).replace("inf", "INF")
 
 
-def _is_in_kernel(node: Node) -> bool:
-    """Whether a pass over the elements computes it, and does not just read it."""
-    return node.is_elementwise and node.op != Op.MATRIX
+class _Streams:
+    """Where a rule's values lie in memory; see `Rule.streams`."""
+
+    def __init__(self, slots: list[Slot], schedule: Schedule) -> None:
+        self._stored = schedule.stored
+        # A slot is known by its name. A value that is stored for the elements may be a sum, and in memory twice.
+        self.extents: dict[Any, Extent] = {(s.name, "stored"): s.extent for s in slots if s.extent < Extent.TENSOR}
+        for step in schedule.steps:
+            if step.stores:
+                self.extents |= {(node, "stored"): step.domain for node in step.nodes}
+            else:
+                self.extents |= {node: node.extent for node in step.nodes if not node.is_scalar}
+
+    def column(self, key: Any) -> int:
+        return Row.STATE + list(self.extents).index(key)
+
+    def column_of(self, domain: Extent, node: Node) -> int:
+        """From which that domain loads it."""
+        if node.op == Op.SLOT:
+            return self.column((node.detail, "stored"))
+        return self.column((node, "stored") if domain == Extent.ELEMENT and node in self._stored else node)
+
+    def reads(self, domain: Extent, values: list[Node]) -> tuple[int, ...]:
+        given: dict[Op, list[int]] = {Op.GRAD: [Row.GRAD], Op.WEIGHT: [Row.WEIGHT, Row.MASTER]}
+        inputs = (node for node in inputs_of(domain, values) if not node.is_scalar)
+        return tuple(sorted(c for node in inputs for c in given.get(node.op) or [self.column_of(domain, node)]))
 
 
-class _Writer:
-    def __init__(self, traced: Trace) -> None:
-        self._results = [traced.weight, *traced.state.values()]
-        nodes = sorted(in_order(self._results), key=lambda node: node.depth)
-        self._reductions = [node for node in nodes if node.op in REDUCTIONS]
-        matrices = [node for node in nodes if node.op == Op.MATRIX]
-        # Kernels find the results of matrix functions behind the slots.
-        self._streams: list[str | Node] = [*traced.state, *matrices]
-        # Reductions of one depth share a pass.
-        self.passes: list[list[Node]] = []
-        for depth in range(1, nodes[-1].depth + 1):
-            sums = [node for node in self._reductions if node.depth == depth]
-            self.passes += filter(None, (sums, *([node] for node in matrices if node.depth == depth)))
-        used = [x for node in in_order(self._results) if node.is_elementwise for x in node.operands] + self._results
-        self.coefs = [node for node in dict.fromkeys(used) if not node.is_elementwise and node.op != Op.CONSTANT]
+def _function(
+    header: str, results: list[Node], input_text: Callable[[Node], str | None], result_text: Callable[[Node, str], str]
+) -> str:
+    """`input_text` reads a value that another stage has computed, and is None for those that this one computes."""
+    names: dict[Node, str] = {}
+    lines = [f"def {header}:"]
+    for node in in_order(results, lambda node: input_text(node) is None):
+        if (text := input_text(node)) is None:
+            form = _WIDE[node.op] if node.is_scalar and node.op in _WIDE else node.op.value
+            text = form.format(*(names[operand] for operand in node.operands), node.detail)
+        names[node] = f"x{len(names)}"
+        lines.append(f"{names[node]} = {text}")
+    lines.append(f"return ({''.join(f'{result_text(node, names[node])}, ' for node in results)})")
+    return "\n    ".join(lines) + "\n"
 
-    def _stream(self, node: Node) -> int:
-        return self._streams.index(node.detail if node.op == Op.SLOT else node)
 
-    def describe(self, nodes: list[Node], operands: Callable[..., Any]) -> ReducePass | MatrixPass:
-        reads: list[int] = []
-        for node in in_order([each.operands[0] for each in nodes], _is_in_kernel):
-            if node.op in (Op.SLOT, Op.MATRIX):
-                reads.append(Row.STATE + self._stream(node))
-            reads += {Op.GRAD: [Row.GRAD], Op.WEIGHT: [Row.WEIGHT, Row.MASTER]}.get(node.op, [])
-        if (first := nodes[0]).op == Op.MATRIX:
-            return MatrixPass(operands, tuple(sorted(reads)), first.detail, Row.STATE + self._stream(first))
-        squared = tuple(node.op == Op.SUM_OF_SQUARES for node in nodes)
-        return ReducePass(operands, tuple(sorted(reads)), self._reductions.index(first), squared)
+def _walk(name: str, domain: Extent, results: list[Node], streams: _Streams, coefs: list[Node]) -> str:
+    """A function of one tile, in fp32."""
 
-    def source(self) -> str:
-        elements = "w, g, state, c"
-        functions = [self._function("prepare", "h, step, facts, sums", self.coefs, elementwise=False)]
-        functions.append(self._function("apply", elements, self._results, elementwise=True))
-        for k, nodes in enumerate(self.passes):
-            functions.append(self._function(f"pass_{k}", elements, [n.operands[0] for n in nodes], elementwise=True))
-        return "\n\n".join(functions)
-
-    def _function(self, name: str, arguments: str, results: list[Node], elementwise: bool) -> str:
-        def is_computed_here(node: Node) -> bool:
-            return _is_in_kernel(node) if elementwise else node.op not in REDUCTIONS
-
-        names: dict[Node, str] = {}
-        lines = [f"def {name}({arguments}):"]
-        for node in in_order(results, is_computed_here):
-            text = (
-                self._expression(node, names, elementwise) if is_computed_here(node) else self._input(node, elementwise)
-            )
-            names[node] = f"x{len(names)}"
-            lines.append(f"{names[node]} = {text}")
-        lines.append(f"return {_tuple(self._result(node, names[node], elementwise) for node in results)}")
-        return "\n    ".join(lines) + "\n"
-
-    def _expression(self, node: Node, names: Mapping[Node, str], elementwise: bool) -> str:
-        if node.op == Op.CONSTANT:
-            return f"like(double(step), {_literal(node.detail)})"
-        form = node.op.value if elementwise else _WIDE.get(node.op, node.op.value)
-        detail = self._stream(node) if node.op == Op.SLOT else node.detail
-        return form.format(*(names[operand] for operand in node.operands), detail)
-
-    def _input(self, node: Node, elementwise: bool) -> str:
-        """A value that another stage has computed."""
-        if not elementwise:
-            return f"sums[{self._reductions.index(node)}]"
-        if node.op == Op.MATRIX:
-            return f"state[{self._stream(node)}]"
+    def input_text(node: Node) -> str | None:
         if node.op == Op.CONSTANT:
             return f"like(g, {_literal(ctypes.c_float(node.detail).value)})"
-        return f"c[{self.coefs.index(node)}]{' != 0.0' * node.is_bool}"
+        if is_computed_in(domain, node):
+            return None
+        text = f"c[{coefs.index(node)}]" if node.is_scalar else f"state[{streams.column_of(domain, node) - Row.STATE}]"
+        return text + " != 0.0" * node.is_bool
+
+    def result_text(node: Node, name: str) -> str:
+        if node.is_bool:
+            return f"where({name}, like(g, 1.0), like(g, 0.0))"
+        return f"like(g, 1.0) * {name}" if node.is_scalar else name
+
+    return _function(f"{name}(w, g, state, c)", results, input_text, result_text)
+
+
+class _Prepare:
+    """The function of one parameter's scalars, in float64. It gives the `coefs`, and then those that are `written`."""
+
+    def __init__(
+        self, coefs: list[Node], written: Mapping[Scalar, Node], reductions: list[Node], of_globals: bool = False
+    ) -> None:
+        self._reductions, self._of_globals = reductions, of_globals
+        results = [*coefs, *written.values()]
+        nodes = in_order(results, lambda node: node.op not in REDUCTIONS and not self._scalar(node))
+        self._scalars = list(dict.fromkeys([*written, *filter(None, map(self._scalar, nodes))]))
+        self._facts = [node for node in nodes if node.op == Op.FACT]
+        self._coefs, self._written = len(coefs), len(written)
+        self.layout = [scalar.kind for scalar in self._scalars], len(self._facts), self._coefs, self._written
+        self.source = _function("prepare(h, step, given, sums)", results, self._input_text, self._result_text)
+
+    def _scalar(self, node: Node) -> Scalar | None:
+        if node.op == Op.SLOT:
+            return Scalar("old" if node.extent == Extent.GLOBAL and not self._of_globals else "slot", node.detail)
+        if node.op == Op.GLOBAL and not self._of_globals:
+            return Scalar("new", node.detail)
+        return Scalar("total", node.detail) if node.op == Op.TOTAL else None
+
+    def _input_text(self, node: Node) -> str | None:
+        if node.op == Op.CONSTANT:
+            return f"like(double(step), {_literal(node.detail)})"
+        if node.op in REDUCTIONS:
+            return f"sums[{self._reductions.index(node)}]"
+        if node.op == Op.FACT:
+            return f"given[{len(self._scalars) + self._facts.index(node)}]"
+        return f"given[{self._scalars.index(scalar)}]" if (scalar := self._scalar(node)) else None
 
     @staticmethod
-    def _result(node: Node, name: str, elementwise: bool) -> str:
-        if elementwise:
-            return name if node.is_elementwise else f"like(g, 1.0) * {name}"
+    def _result_text(node: Node, name: str) -> str:
         return f"where({name}, like(double(step), 1.0), like(double(step), 0.0))" if node.is_bool else name
 
-
-def _tuple(items: Iterable[str]) -> str:
-    return f"({''.join(f'{item}, ' for item in items)})"
+    def as_rule(self, name: str, module: ModuleType, digest: str, hypers: int) -> Rule:
+        """One that has no elements."""
+        scalars = {"scalars": tuple(self._scalars), "written_scalars": self._written}
+        facts = tuple(node.detail for node in self._facts)
+        return Rule(name, digest, module.prepare, hypers, self._coefs, facts=facts, **scalars)  # type: ignore[arg-type]

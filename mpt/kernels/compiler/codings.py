@@ -5,12 +5,15 @@ Rounding is harmless where an error of a percent in a slot is an error of a perc
 - A copy of the weight. The step is a small difference of such values, so it stays in fp32.
 - What goes into a matrix function. Newton-Schulz blows up small singular values, and the rounding noise with them.
 - A running maximum of another slot, as in AMSGrad, and that slot. The maximum would keep the peaks of the noise.
+
+What goes into a sum over a dimension also has 16 bits at least, since that pass does not walk whole 8-bit blocks.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from mpt.kernels.compiler.graph import Node, Op, in_order
+from mpt.kernels.compiler.tracing import Trace
 from mpt.kernels.slots import Coding, Slot
 
 Fact = TypeVar("Fact")
@@ -24,7 +27,8 @@ def _of_state(state: Mapping[str, Node], start: Fact, derive: Callable[[Node, li
     for _ in state:
         facts: dict[Node, Fact] = {}
         for node in in_order(state.values()):
-            facts[node] = found[node.detail] if node.op == Op.SLOT else derive(node, [facts[x] for x in node.operands])
+            is_slot = node.op == Op.SLOT and node.detail in found
+            facts[node] = found[node.detail] if is_slot else derive(node, [facts[x] for x in node.operands])
         found = {name: facts[node] for name, node in state.items()}
     return found
 
@@ -90,14 +94,15 @@ def _in_running_extremes(state: Mapping[str, Node]) -> set[str]:
     return found
 
 
-def narrowest(slots: Sequence[Slot], state: Mapping[str, Node], weight: Node) -> tuple[Slot, ...]:
-    """The declared `slots`, each with its sound coding. `state` has their new values, in the same order."""
+def narrowest(traced: Trace, state: Mapping[str, Node]) -> tuple[Slot, ...]:
+    """The rule's slots, each with its sound coding. `state` has the update's results, whose slots come first."""
+    slots = sorted(traced.slots, key=lambda slot: slot.name not in state)
     degrees, is_weight = _of_state(state, None, _degree), _of_state(state, False, _is_weight)
-    matrices = [node for node in in_order([weight, *state.values()]) if node.op == Op.MATRIX]
-    need_16_bits = _in_running_extremes(state).union(*(_made_of(node.operands[0], state) for node in matrices))
+    operands = [node.operands[0] for node in in_order(traced.results) if node.op in (Op.MATRIX, Op.AXIS_SUM)]
+    need_16_bits = _in_running_extremes(state).union(*(_made_of(operand, state) for operand in operands))
 
     def widened(slot: Slot) -> int:
-        if slot.narrowest == Coding.FP32 or is_weight[slot.name]:
+        if slot.narrowest == Coding.FP32 or slot.name not in state or is_weight[slot.name]:
             return Coding.FP32
         return Coding.BF16 if slot.name in need_16_bits else slot.narrowest
 

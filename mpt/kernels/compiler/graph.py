@@ -1,9 +1,14 @@
 """A rule as a graph of a few operations. What torch has beyond those is spelt out in them here."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterable
 from enum import Enum
 from typing import Any
+
+from mpt.kernels.slots import Extent, Form
+from mpt.kernels.specs import Size
 
 
 class Op(Enum):
@@ -12,11 +17,10 @@ class Op(Enum):
     # Inputs
     WEIGHT = "w"
     GRAD = "g"
-    SLOT = "state[{}]"
+    SLOT = "slot"
     HYPER = "h[{}]"
     STEP = "double(step)"
-    NUMEL = "double(facts[0])"  # this and the next are the `Fact`s about a parameter
-    GAIN = "as_float64(facts[1])"
+    FACT = "fact"  # its detail gives a number for the parameter's shape
     CONSTANT = "{}"
     # Floats
     ADD = "{} + {}"
@@ -28,6 +32,9 @@ class Op(Enum):
     WHERE = "where({}, {}, {})"
     EXP = "exp({})"
     LOG = "log({})"
+    TANH = "tanh({})"
+    SIGMOID = "sigmoid({})"
+    ATAN2 = "atan2({}, {})"
     POW = "raised({}, {})"
     TO_THE_STEP = "power({}, step)"
     # Bools
@@ -39,43 +46,53 @@ class Op(Enum):
     OR = "{} | {}"
     NOT = "{} ^ True"
     MATRIX = "matrix function"  # the `MatrixFunction` in its detail, which torch runs between two kernels
-    # Reductions, which accumulate in float64
+    AXIS_SUM = "sum over a dimension"  # which is its detail
+    TOTAL = "total"  # over all parameters. Its detail counts the rule's totals.
+    GLOBAL = "({})"  # the new value of the one that its detail names, by the first group's hyperparameters
+    # Reductions over all of a parameter's elements, to which their operand is broadcast. They accumulate in float64.
     SUM = "sum"
     SUM_OF_SQUARES = "sum of squares"
 
 
 _BOOLS = {Op.LT, Op.LE, Op.EQ, Op.NE, Op.AND, Op.OR, Op.NOT}
 REDUCTIONS = {Op.SUM, Op.SUM_OF_SQUARES}
-PASSES = {*REDUCTIONS, Op.MATRIX}  # these need all of their operand's elements before they give a result
+PASSES = {*REDUCTIONS, Op.MATRIX, Op.AXIS_SUM, Op.TOTAL}  # these need all of their operand before they give a result
 _LONGEST_PRODUCT = 16  # whole powers up to this are multiplied out
 
 
 class Node:
-    def __init__(self, op: Op, operands: tuple["Node", ...], detail: Any) -> None:
+    """A scalar is a float64, and any other value fp32."""
+
+    def __init__(self, op: Op, operands: tuple["Node", ...], detail: Any, extent: Extent | None) -> None:
+        """Without an `extent`, it has the one that its operands are broadcast to."""
         self.op, self.operands, self.detail = op, operands, detail
+        broadcast = functools.reduce(operator.and_, (x.extent for x in operands), int(Extent.TENSOR))
+        self.extent: Extent = Extent(broadcast) if extent is None else extent
+        self.is_elementwise, self.is_scalar = self.extent == Extent.ELEMENT, self.extent >= Extent.TENSOR
         self.is_bool = op in _BOOLS
-        # One fp32 value for each element; otherwise one float64 value for the parameter.
-        self.is_elementwise: bool = op in (Op.WEIGHT, Op.GRAD, Op.SLOT) or (
-            op not in REDUCTIONS and any(operand.is_elementwise for operand in operands)
-        )
-        # How many passes over the parameter must have been made before it is known.
-        self.depth: int = max((operand.depth for operand in operands), default=0) + (op in PASSES)
         # On plain tensors, it would be a Python number.
-        self.is_number = not self.is_elementwise and not self.depth
+        self.is_number: bool = extent is None and all(x.is_number for x in operands)
 
 
 class Graph:
     """Equal expressions are one node, so nothing is computed twice."""
 
-    def __init__(self, exact_division: bool = False) -> None:
+    def __init__(self, form: Form, exact_division: bool = False) -> None:
         self._nodes: dict[tuple[Any, ...], Node] = {}
-        self._exact_division = exact_division
+        self._form, self._exact_division = form, exact_division
+        self.has_read_form = False  # if not, it is the graph for every form
+        self.totals: list[Node] = []
 
-    def node(self, op: Op, *operands: Node, detail: Any = None) -> Node:
-        return self._nodes.setdefault((op, operands, repr(detail)), Node(op, operands, detail))
+    @property
+    def form(self) -> Form:
+        self.has_read_form = True
+        return self._form
 
-    def details(self, op: Op) -> set[Any]:
-        return {node.detail for node in self._nodes.values() if node.op == op}
+    def node(self, op: Op, *operands: Node, detail: Any = None, extent: Extent | None = None) -> Node:
+        return self._nodes.setdefault((op, operands, repr(detail)), Node(op, operands, detail, extent))
+
+    def size(self, dims: Iterable[int] | None = None) -> Node:
+        return self.node(Op.FACT, detail=Size(None if dims is None else tuple(dims)))
 
     def constant(self, value: float) -> Node:
         if repr(value) == "-0.0":  # Triton makes any constant that equals zero +0
@@ -107,7 +124,7 @@ class Graph:
     def div(self, a: Node, b: Node) -> Node:
         """Dividing elements by a hyperparameter is multiplying by its reciprocal, as in torch on a GPU. A reduction's
         result may lie anywhere in fp32's range, where its reciprocal need not."""
-        if a.is_elementwise and b.is_number and not self._exact_division:
+        if not a.is_scalar and b.is_number and not self._exact_division:
             return self.mul(a, self.on_floats(Op.DIV, self.constant(1), b))
         return self.on_floats(Op.DIV, a, b)
 
@@ -132,8 +149,17 @@ class Graph:
     def log(self, x: Node) -> Node:
         return self.on_floats(Op.LOG, x)
 
+    def tanh(self, x: Node) -> Node:
+        return self.on_floats(Op.TANH, x)
+
+    def sigmoid(self, x: Node) -> Node:
+        return self.on_floats(Op.SIGMOID, x)
+
+    def atan2(self, y: Node, x: Node) -> Node:
+        return self.on_floats(Op.ATAN2, y, x)
+
     def pow(self, base: Node, exponent: Node) -> Node:
-        if exponent.op == Op.STEP and not base.is_elementwise:
+        if exponent.op == Op.STEP and base.is_scalar:
             return self.on_floats(Op.TO_THE_STEP, base)
         fixed = exponent.detail if exponent.op == Op.CONSTANT else math.nan
         if abs(fixed) == 0.5:
@@ -202,18 +228,41 @@ class Graph:
         share = self.where(near, weight, self.sub(weight, self.constant(1)))
         return self.add(self.where(near, start, end), self.mul(share, self.sub(end, start)))
 
-    def sum(self, x: Node) -> Node:
-        if not x.is_elementwise:
-            return self.as_float(x)
+    def numel(self, x: Node) -> Node:
+        if x.is_scalar:
+            return self.constant(1)
+        return self.size() if x.is_elementwise else self.div(self.size(), self.size(x.extent.dims))
+
+    def _sum_of_elements(self, x: Node) -> Node:
         if x.op == Op.MUL and x.operands[0] is x.operands[1]:  # squared in float64, where nothing overflows
-            return self.node(Op.SUM_OF_SQUARES, x.operands[0])
-        return self.on_floats(Op.SUM, x)
+            return self.node(Op.SUM_OF_SQUARES, x.operands[0], extent=Extent.TENSOR)
+        return self.node(Op.SUM, self.as_float(x), extent=Extent.TENSOR)
 
-    def mean(self, x: Node) -> Node:
-        return self.div(self.sum(x), self.node(Op.NUMEL)) if x.is_elementwise else x
+    def _varying(self, x: Node, dims: Iterable[int]) -> list[int]:
+        """Those along which it has more than one value."""
+        return [dim for dim in dims if dim not in x.extent.dims and not self.form.is_pointwise]
 
-    def norm(self, x: Node) -> Node:
-        return self.sqrt(self.sum(self.square(x))) if x.is_elementwise else self.abs(x)
+    def sum(self, x: Node, dims: Iterable[int] | None = None) -> Node:
+        if dims is not None:
+            for dim in self._varying(x, dims):
+                x = self.node(Op.AXIS_SUM, self.as_float(x), detail=dim, extent=Extent(x.extent | -dim))
+        elif not x.is_scalar:
+            total = self._sum_of_elements(x)
+            x = total if x.is_elementwise else self.div(total, self.size(x.extent.dims))
+        return self.as_float(x)
+
+    def mean(self, x: Node, dims: Iterable[int] | None = None) -> Node:
+        if dims is None:
+            return x if x.is_scalar else self.div(self._sum_of_elements(x), self.size())
+        return self.div(self.sum(x, dims), self.size(dims)) if (dims := self._varying(x, dims)) else x
+
+    def norm(self, x: Node, dims: Iterable[int] | None = None) -> Node:
+        is_one_value = x.is_scalar if dims is None else not self._varying(x, dims)
+        return self.abs(x) if is_one_value else self.sqrt(self.sum(self.square(x), dims))
+
+    def total(self, x: Node) -> Node:
+        self.totals.append(self.node(Op.TOTAL, self.as_float(x), detail=len(self.totals), extent=Extent.TENSOR))
+        return self.totals[-1]
 
 
 def in_order(results: Iterable[Node], enters: Callable[[Node], bool] = lambda node: True) -> list[Node]:

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from mpt.kernels.compiler.graph import Node, Op, in_order
+from mpt.kernels.compiler.graph import REDUCTIONS, Node, Op, in_order
 from mpt.kernels.compiler.tracing import Trace, located, with_numbers
+from mpt.kernels.slots import Form, Slot
 
-_SHAPE = (6, 8)
 _STEPS = (1, 7)
 # Literals in a rule may make fp32 values, as in `torch.where(mask, 1.0, 0.1)`. All else here is float64.
 _TOLERANCE = 1e-5
@@ -83,21 +83,27 @@ _IN_TORCH: dict[Op, Callable[..., torch.Tensor]] = {
     Op.AND: operator.and_,
     Op.OR: operator.or_,
     Op.NOT: operator.invert,
-    Op.SUM_OF_SQUARES: lambda x: x.square().sum(),
+    Op.TOTAL: lambda x: x,
+    Op.GLOBAL: lambda x: x,
 }
 
 
 def _evaluate(results: Sequence[Node], inputs: Mapping[Op, Any]) -> list[torch.Tensor]:
     """`inputs` has a value for each kind of input; for slots and hyperparameters, one for each `detail`."""
     values: dict[Node, torch.Tensor] = {}
+    shape = inputs[Op.WEIGHT].shape
     for node in in_order(results):
         operands = [values[operand] for operand in node.operands]
         if node.op in inputs:
             value = inputs[node.op] if node.detail is None else inputs[node.op][node.detail]
         elif node.op == Op.MATRIX:
             value = node.detail(*operands)
-        elif node.op == Op.GAIN:
-            value = node.detail.gain(torch.Size(_SHAPE))
+        elif node.op == Op.FACT:
+            value = node.detail(shape)
+        elif node.op in REDUCTIONS:
+            value = (operands[0].expand(shape) ** (1 if node.op == Op.SUM else 2)).sum()
+        elif node.op == Op.AXIS_SUM:
+            value = operands[0].sum(node.detail, keepdim=True)
         elif node.op == Op.TO_THE_STEP:
             value = operands[0] ** inputs[Op.STEP]
         else:
@@ -106,14 +112,27 @@ def _evaluate(results: Sequence[Node], inputs: Mapping[Op, Any]) -> list[torch.T
     return [values[node] for node in results]
 
 
-def _agrees(rule: Callable[..., Any], traced: Trace, hypers: Mapping[str, Any], step: int, number: type) -> bool:
+def _shape_of(form: Form) -> torch.Size:
+    sizes = (*[2] * form.ndim, *((1, 1) if form.is_pointwise else (6, 8) if form.ndim > 1 else (48,)))
+    return torch.Size(sizes[len(sizes) - form.ndim :])
+
+
+def _agrees(
+    rule: Callable[..., Any],
+    traced: Trace,
+    declared: Sequence[Slot],
+    hypers: Mapping[str, Any],
+    step: int,
+    number: type,
+) -> bool:
     generator = torch.Generator().manual_seed(step)
-    draw = partial(torch.rand, _SHAPE, generator=generator, dtype=torch.float64, device="cpu")
-    w, g, old = 4 * draw() - 2, 4 * draw() - 2, {slot.name: draw() for slot in traced.declared}
-    numbers = [
-        0.3 + 0.5 * (0.618 * (k + 1) % 1) for k in range(traced.hypers)
-    ]  # distinct, and all large enough to show
-    inputs = {Op.WEIGHT: w, Op.GRAD: g, Op.SLOT: old, Op.HYPER: numbers, Op.STEP: step, Op.NUMEL: w.numel()}
+    draw = partial(torch.rand, generator=generator, dtype=torch.float64, device="cpu")
+    shape = _shape_of(traced.form or Form())
+    w, g = 4 * draw(shape) - 2, 4 * draw(shape) - 2
+    old = {slot.name: draw(slot.extent.shape(shape)) for slot in declared}
+    # Distinct, and all large enough to show.
+    numbers = [0.3 + 0.5 * (0.618 * (k + 1) % 1) for k in range(traced.hypers)]
+    inputs = {Op.WEIGHT: w, Op.GRAD: g, Op.SLOT: old, Op.HYPER: numbers, Op.STEP: step}
     expected = _evaluate([traced.weight, *traced.state.values()], inputs)
 
     state, index = SimpleNamespace(**{name: value.clone() for name, value in old.items()}), itertools.count()
@@ -125,13 +144,13 @@ def _agrees(rule: Callable[..., Any], traced: Trace, hypers: Mapping[str, Any], 
     return all(close(_tensor(a).double(), b.double()).double().mean() >= 1 - _TIES for a, b in pairs)
 
 
-def check(rule: Callable[..., Any], traced: Trace, hypers: Mapping[str, Any]) -> None:
+def check(rule: Callable[..., Any], traced: Trace, declared: Sequence[Slot], hypers: Mapping[str, Any]) -> None:
     """The hyperparameters are real floats, unless the rule needs more of them. Tracers take more than torch does, such
     as `g.maximum(0.0)`; a rule that runs in neither way has nothing to be compared with."""
     for number in (float, _Number):
         try:
             with torch.no_grad():
-                agrees = all(_agrees(rule, traced, hypers, step, number) for step in _STEPS)
+                agrees = all(_agrees(rule, traced, declared, hypers, step, number) for step in _STEPS)
         except Exception:
             continue
         if agrees:

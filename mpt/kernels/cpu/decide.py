@@ -21,7 +21,6 @@ from mpt.kernels.tables import (
     ABSENT,
     SETTING_SIZE,
     Coef,
-    Fact,
     GroupSetting,
     Partial,
     Row,
@@ -31,7 +30,8 @@ from mpt.kernels.tables import (
     Verdict,
 )
 
-prepare_rule = read_step_settings = read_hypers = COEF_COLUMNS = SHARES_COEFS = FIRST = COUNT = PER_VARIANT
+prepare_rule = read_step_settings = read_hypers = read_given = COEF_COLUMNS = SHARES_COEFS = PER_VARIANT
+FIRST = COUNT = SCALAR_COLUMN = SCALARS = FACTS = SCALAR_SLOTS = PER_VARIANT
 
 
 class DecideArg(IntEnum):
@@ -58,6 +58,13 @@ def _read_settings(settings: Vector) -> tuple[Vector, ...]:
     return tuple(values)
 
 
+def _read_given(row: Vector) -> tuple[Vector, ...]:
+    """A rule's scalars and facts."""
+    addresses = vectors.read_tuple(row + 8 * SCALAR_COLUMN, I64, SCALARS)
+    facts = vectors.read_tuple(row + 8 * (SCALAR_COLUMN + SCALARS), F64, FACTS)
+    return (*(vectors.read_tuple(address, F64, 1)[0] for address in addresses), *facts)
+
+
 def _reach_verdict(arguments: Pointer) -> None:
     totals, total_count = doubles(arguments[DecideArg.TOTALS]), arguments[DecideArg.TOTAL_COUNT]
     total = clipped = 0.0
@@ -81,15 +88,18 @@ def _reach_verdict(arguments: Pointer) -> None:
                 status[Status.BLAME + rows[owners[chunk] + Row.POSITION]] = status[Status.SKIPS]
 
 
-def _write_coefs(arguments: Pointer, row: Pointer, coefs: Pointer, step: int) -> None:
-    group, verdict = group_settings(arguments[Arg.SETTINGS], row), doubles(arguments[Arg.VERDICT])
-    sums = doubles(arguments[Arg.SUMS] + 8 * row[Row.SUMS])
+def _write_coefs(arguments: Pointer, row_at: int, coefs: Pointer, step: int) -> None:
+    row, verdict = int64s(row_at), doubles(arguments[Arg.VERDICT])
+    group, sums = group_settings(arguments[Arg.SETTINGS], row), doubles(arguments[Arg.SUMS] + 8 * row[Row.SUMS])
     sign, limit = setting(group, GroupSetting.SIGN), setting(group, GroupSetting.CLIP_VALUE)
     common = gradient_coefs(verdict[Verdict.UNSCALE], verdict[Verdict.FACTOR], sign, limit)
-    facts = row[Row.FACTS + Fact.NUMEL], row[Row.FACTS + Fact.GAIN]
     coefs[Coef.ACTIVE], coefs[Coef.STEP] = 1.0, step
-    for k, value in enumerate(common + prepare_rule(read_hypers((group,)), step, facts, sums)):
-        coefs[Coef.UNSCALE + k] = value
+    for k, value in enumerate(common + prepare_rule(read_hypers((group,)), step, read_given((row_at,)), sums)):
+        scalar = Coef.UNSCALE + k - COEF_COLUMNS
+        if scalar < 0:
+            coefs[Coef.UNSCALE + k] = value
+        elif scalar >= SCALAR_SLOTS or arguments[DecideArg.COUNTS] != 0:
+            doubles(row[SCALAR_COLUMN + scalar])[0] = value
 
 
 def _skips_by_itself(arguments: Pointer, position: int) -> bool:
@@ -121,7 +131,7 @@ def _decide(arguments: Pointer) -> None:
             for k in range(COEF_COLUMNS):
                 coefs[k] = last_coefs[k]
         else:
-            _write_coefs(arguments, row, coefs, step)
+            _write_coefs(arguments, rows + 8 * width * index, coefs, step)
             last_group, last_step, last_coefs = row[Row.GROUP], step, coefs
 
 
@@ -132,14 +142,18 @@ def _reader(first: int, count: int) -> Any:
 
 @functools.cache
 def _kernel(rule: Rule) -> threads.Kernel:
+    given = {"SCALAR_COLUMN": rule.scalar_column, "SCALARS": len(rule.scalars), "FACTS": len(rule.facts)}
     return compile_kernel(
         _decide,
         f"decide_{rule.digest}",
         prepare_rule=rule.prepare,
         read_step_settings=_reader(0, StepSetting.COUNT),
         read_hypers=_reader(GroupSetting.HYPER, rule.hypers),
+        read_given=traced(_read_given, types.Tuple([types.float64] * (len(rule.scalars) + len(rule.facts))), **given),
+        SCALAR_COLUMN=rule.scalar_column,
+        SCALAR_SLOTS=rule.scalar_slots,
         COEF_COLUMNS=Coef.RULE + rule.coefs,
-        SHARES_COEFS=not rule.passes,
+        SHARES_COEFS=not (rule.passes or rule.scalars or rule.facts),
     )
 
 

@@ -11,19 +11,18 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from mpt.kernels.cpu.broadcast import load_along, load_factors
 from mpt.kernels.cpu.vectors import (
     F16,
     F32,
-    F64,
     I8,
     I16,
     I32,
-    I64,
-    Variable,
     Vector,
     VectorTile,
     clamp,
     constant,
+    lane_numbers,
     only_if,
     read,
     where,
@@ -31,7 +30,7 @@ from mpt.kernels.cpu.vectors import (
 )
 from mpt.kernels.primitives import Specializer
 from mpt.kernels.specs import Dtype
-from mpt.kernels.tables import BLOCK, CHUNK, Row
+from mpt.kernels.tables import BLOCK, CHUNK
 
 
 def _stored_as(dtype: int) -> Any:
@@ -99,31 +98,7 @@ def store_if(condition: Vector, address: Vector, dtype: int, tile: VectorTile, v
 
 
 def _lane_numbers(tile: VectorTile) -> Vector:
-    return Vector(tile.at.builder, ir.VectorType(I32, tile.lanes)(list(range(tile.lanes))))
-
-
-def load_factors(factors: Vector, row: tuple[Vector, ...], tile: VectorTile) -> Vector:
-    def quotient(index: Vector, kind: Any) -> Vector:  # exact here, and much faster than an integer division
-        return ((index.cast("sitofp", kind) + 0.5) * (1.0 / length.cast("sitofp", kind))).cast("fptosi", index.element)
-
-    def factor(later: Any) -> Vector:
-        return read(factors, F32, VectorTile(row[Row.FIRST_UNIT] + unit + later, 1))
-
-    length = row[Row.UNIT]
-    unit = quotient(tile.at, F64)
-    if tile.lanes == 1:
-        return factor(0)
-    lanes = _lane_numbers(tile)
-    left = (unit + 1) * length - tile.at
-    found = Variable(where(lanes < where(left < tile.lanes, left, tile.lanes).cast("trunc", I32), factor(0), factor(1)))
-    with only_if(length < tile.lanes):  # more than two units may meet in this tile
-        later = quotient(lanes + (length - left).cast("trunc", I32), F32)
-        gathered = found.get().value
-        for lane in range(tile.lanes):
-            value = factor(later.pick([lane]).cast("sext", I64)).scalar()
-            gathered = factors.builder.insert_element(gathered, value, I32(lane))
-        found.set(Vector(factors.builder, gathered))
-    return found.get()
+    return lane_numbers(tile.at, I32, tile.lanes)
 
 
 @functools.cache
@@ -184,6 +159,8 @@ _PRIMITIVES = {
     "store_headers": store_headers,
     "store_if": store_if,
     "load_factors": load_factors,
+    "load_along": load_along,
+    "zeros": lambda tile: constant(tile.at, F32, 0.0, tile.lanes),
 }
 
 

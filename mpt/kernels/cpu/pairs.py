@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from mpt.kernels.cpu import lanes
+from mpt.kernels.cpu import broadcast, lanes
 from mpt.kernels.cpu.vectors import F32, I16, I32, Vector, VectorTile, read, write
 from mpt.kernels.specs import Dtype
 
@@ -64,5 +64,6 @@ PRIMITIVES = {
     "store": store,
     "halves": halves,
     "inside": lambda value, tile: _paired(lanes.inside(_unpaired(value), tile)) if tile.existing is not None else value,
-    "load_factors": lambda *arguments: _paired(lanes.load_factors(*arguments)),
+    "load_factors": lambda *arguments: _paired(broadcast.load_factors(*arguments)),
+    "load_along": lambda *arguments: _paired(broadcast.load_along(*arguments)),
 }

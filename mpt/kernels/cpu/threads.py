@@ -16,7 +16,7 @@ import torch
 
 from mpt.kernels.forks import is_forked
 from mpt.kernels.launches import Launch
-from mpt.kernels.tables import Span, Tables
+from mpt.kernels.tables import CHUNK, Span, Tables
 
 Kernel = Any  # a ctypes function of one pointer; ctypes releases the GIL while it runs
 
@@ -100,11 +100,12 @@ def serial(stage: str, kernel: Kernel, *arguments: torch.Tensor | int) -> Launch
     return Launch(stage, (partial(kernel, _pack(arguments)),), native=True)
 
 
-def parallel(stage: str, kernel: Kernel, tables: Tables, span: Span) -> Launch:
-    """A launch whose threads claim the span's chunks until none is left."""
+def parallel(stage: str, kernel: Kernel, tables: Tables, span: Span, *more: torch.Tensor) -> Launch:
+    """A launch whose threads claim the span's chunks, or its bands, until none is left."""
     threads = max(1, min(torch.get_num_threads(), span.elements // _ELEMENTS_PER_THREAD))
-    claim = max(1, min(_MAX_CLAIM, (span.end - span.first) // (8 * threads)))
-    shared = _pack(table_arguments(tables, span.first, span.end, claim))
+    count = span.end - span.first
+    claim = max(1, min(_MAX_CLAIM, _MAX_CLAIM * CHUNK * count // span.elements, count // (8 * threads)))
+    shared = _pack([*table_arguments(tables, span.first, span.end, claim), *more])
     rewind = partial(shared.__setitem__, int(Arg.NEXT), span.first)
     if threads == 1:
         return Launch(stage, (rewind, partial(kernel, shared)), native=True)

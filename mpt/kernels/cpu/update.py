@@ -75,7 +75,7 @@ def _tiling(spec: UpdateSpec, bypasses: bool) -> dict[str, Any]:
     if spec.headers:
         return {"LANES": _BLOCKS * BLOCK, **pairs.PRIMITIVES, **blocks.PRIMITIVES}
     is_narrow = set(spec.streams.values()) <= {Dtype.BF16, Dtype.INT16} and spec.rule.reads == (Row.GRAD, Row.WEIGHT)
-    if is_narrow and not (spec.units or bypasses or spec.rule.skip_unchanged):
+    if is_narrow and not (spec.units or spec.rule.has_axes or bypasses or spec.rule.skip_unchanged):
         return {"LANES": 2 * CACHE_LINE, **pairs.PRIMITIVES}  # longer tiles hide the divisions
     return {"LANES": CACHE_LINE}
 

@@ -105,6 +105,10 @@ def constant(beside: Vector, element: Any, value: float, lanes: int = 1) -> Vect
     return Vector(beside.builder, ir.VectorType(element, lanes)([element(value)] * lanes))
 
 
+def lane_numbers(beside: Vector, element: Any, lanes: int) -> Vector:
+    return Vector(beside.builder, ir.VectorType(element, lanes)(list(range(lanes))))
+
+
 def where(condition: Vector, a: Any, b: Any) -> Vector:
     if not isinstance(a, Vector) and not isinstance(b, Vector):
         a = constant(condition, F32 if isinstance(a, float) else I32, a)
@@ -138,7 +142,7 @@ class Variable:
 
 
 class VectorTile(NamedTuple):
-    at: Vector  # the first element's index
+    at: Vector  # the first element's index; or each element's, which are then gathered
     lanes: int
     ahead: int = 0  # prefetch this many elements ahead of each load
     bypasses: bool = False  # stores go around the cache; their address must be a multiple of 64
@@ -185,6 +189,12 @@ def _pointer(address: Vector, element: Any, tile: VectorTile) -> Any:
 
 def read(address: Vector, element: Any, tile: VectorTile) -> Vector:
     builder, size = address.builder, _size(element)
+    if tile.at.lanes > 1:
+        gathered = ir.VectorType(element, tile.lanes)(None)
+        for lane in range(tile.lanes):
+            value = builder.load(builder.inttoptr((address + tile.at.pick([lane]) * size).scalar(), element.as_pointer()))
+            gathered = builder.insert_element(gathered, value, I32(lane))
+        return Vector(builder, gathered)
     for line in range(0, tile.lanes * size if tile.ahead else 0, 64):
         wanted = builder.inttoptr((address + (tile.at + tile.ahead) * size + line).scalar(), cgutils.voidptr_t)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), [wanted, I32(0), I32(3), I32(1)])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from mpt.kernels.gpu import tuning
+from mpt.kernels.gpu.axis_sums import BAND_SHAPE, add_parts, sum_bands
 from mpt.kernels.gpu.decide import decide
 from mpt.kernels.gpu.jit import launch_context
 from mpt.kernels.gpu.measure import measure, measure_pass
@@ -14,7 +15,19 @@ from mpt.kernels.gpu.update import update, update_pass
 from mpt.kernels.specs import NormSpec, PassSpec, ReduceSpec, UpdateSpec
 from mpt.kernels.tables import Span, Tables
 
-__all__ = ["decide", "launch_context", "measure", "reduce", "sum_segments", "tune", "update", "update_scale"]
+__all__ = [
+    "BAND_SHAPE",
+    "add_parts",
+    "decide",
+    "launch_context",
+    "measure",
+    "reduce",
+    "sum_bands",
+    "sum_segments",
+    "tune",
+    "update",
+    "update_scale",
+]
 
 
 def tune(tables: Tables, passes: Iterable[tuple[PassSpec, Span]], capturing: bool) -> None:

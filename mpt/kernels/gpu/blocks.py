@@ -26,6 +26,7 @@ class Access(IntEnum):
     STREAMED = 1  # the same, marked to leave the cache first
     NARROW = 2  # a full tile at any address
     RAGGED = 3  # a tile that may end early
+    GATHERED = 4  # for loads: START has each element's index
 
 
 # Wide accesses move this many elements of every type, not a number of bytes: all streams then share one
@@ -135,7 +136,9 @@ def load_pairs(address: Lanes, tile: Several) -> Lanes:
 
 
 def load(address: Lanes, dtype: Const, tile: Several) -> Lanes:
-    if tile[Tile.ACCESS] == Access.RAGGED:
+    if tile[Tile.ACCESS] == Access.GATHERED:
+        stored = tl.load(typed(address, dtype) + tile[Tile.START])
+    elif tile[Tile.ACCESS] == Access.RAGGED:
         stored = tl.load(pointers(address, dtype, tile), tl.arange(0, tile[Tile.LANES]) < tile[Tile.LEFT], other=0)
     elif tile[Tile.ACCESS] == Access.NARROW:
         stored = load_anywhere(pointers(address, dtype, tile))
@@ -152,6 +155,10 @@ def store(address: Lanes, dtype: Const, tile: Several, value: Lanes) -> None:
         tl.store(pointers(address, dtype, tile), stored, tl.arange(0, tile[Tile.LANES]) < tile[Tile.LEFT])
     else:
         store_aligned(pointers(address, dtype, tile), stored, tile[Tile.ACCESS] == Access.STREAMED)
+
+
+def zeros(tile: Several) -> Lanes:
+    return tl.zeros((tile[Tile.LANES],), tl.float32)
 
 
 def pair_numbers(tile: Several) -> Lanes:
@@ -260,25 +267,6 @@ def store_if(condition: Lanes, address: Lanes, dtype: Const, tile: Several, valu
         )
         at = first + (tl.arange(0, tile[Tile.LANES] // VECTOR)[:, None] * VECTOR + tl.arange(0, VECTOR)[None, :])
         store_vectors(at, tl.reshape(stored, at.shape), any_in_vector(condition, tile[Tile.LANES])[:, None])
-
-
-def locate_factors(factors: Lanes, row: Several, start: Lanes) -> Several:
-    """What `load_factors` needs for the chunk at `start`. The divisions are here, outside the loop over tiles."""
-    unit = start // row[Row.UNIT]
-    length = tl.minimum(row[Row.UNIT], CHUNK)  # a longer unit also ends at most once in a chunk
-    passed = length - tl.minimum((unit + 1) * row[Row.UNIT] - start, length)
-    inverse = tl.full((), 1 << 31, tl.uint32) // length.to(tl.uint32)
-    return factors + row[Row.FIRST_UNIT] + unit, passed.to(tl.int32), inverse
-
-
-def load_factors(factors: Several, row: Several, tile: Several) -> Lanes:
-    first, passed, inverse = factors
-    lanes = tl.arange(0, tile[Tile.LANES])
-    if tile[Tile.ACCESS] == Access.RAGGED:
-        lanes = tl.minimum(lanes, tile[Tile.LEFT] - 1)
-    at = passed + (tile[Tile.START] & (CHUNK - 1)).to(tl.int32) + lanes
-    # at // length, as (at + 1/2) * inverse. While `at` is below two chunks, the half covers the inverse's rounding.
-    return tl.load(first + tl.umulhi((2 * at + 1).to(tl.uint32), inverse))
 
 
 def pairwise_sum(sums: Lanes) -> Lanes:

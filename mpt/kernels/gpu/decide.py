@@ -10,11 +10,11 @@ from mpt.kernels.decisions import clip_and_skip, gradient_coefs, has_finite_norm
 from mpt.kernels.gpu.blocks import load_setting, load_settings, load_tuple
 from mpt.kernels.gpu.jit import MOST_REGISTERS, BoundKernel, Kernel, as_launch
 from mpt.kernels.launches import Launch
-from mpt.kernels.primitives import INF, PER_VARIANT, Lanes, Several
+from mpt.kernels.primitives import INF, PER_VARIANT, Const, Lanes, Several, as_float64
 from mpt.kernels.specs import Rule
-from mpt.kernels.tables import ABSENT, Coef, Fact, GroupSetting, Partial, Row, Status, StepSetting, Tables, Verdict
+from mpt.kernels.tables import ABSENT, Coef, GroupSetting, Partial, Row, Status, StepSetting, Tables, Verdict
 
-prepare_rule = HYPERS = RULE_SUMS = PER_VARIANT
+prepare_rule = HYPERS = RULE_SUMS = COEFS = SCALAR_COLUMN = SCALARS = FACTS = SCALAR_SLOTS = PER_VARIANT
 
 # Never tuned: together these fix the tree of `tl.sum`.
 WARPS, SUMS = 8, 2048
@@ -66,6 +66,10 @@ def blame(tables: Several, chunks: Lanes, total: Lanes, unscale: Lanes, skips: L
         done += ROWS
 
 
+def scalar_at(row: Lanes, k: Const, active: Lanes) -> Lanes:
+    return tl.load(row + SCALAR_COLUMN + k, active, other=0).to(tl.pointer_type(tl.float64))
+
+
 def prepare_block(tables: Several, at: Lanes, sizes: Several, verdict: Several) -> None:
     rows, settings, all_coefs, all_sums, by_row = tables
     row_count, width, number, counts, by_row_count = sizes
@@ -82,15 +86,22 @@ def prepare_block(tables: Several, at: Lanes, sizes: Several, verdict: Several) 
     step = tl.load(counter.to(tl.pointer_type(tl.float32)), counter != 0, other=0.0) + 1.0
     sign, limit = load_setting(group, GroupSetting.SIGN), load_setting(group, GroupSetting.CLIP_VALUE)
     hypers = load_settings(group, GroupSetting.HYPER, GroupSetting.HYPER + HYPERS)
-    facts = load_tuple(rows + tl.where(ours, at * width, 0) + Row.FACTS, Fact.COUNT)
+    given: Several = ()
+    for k in tl.static_range(SCALARS):
+        given = given + (tl.load(scalar_at(row, k, active), active, other=1.0),)  # noqa: RUF005
+    for k in tl.static_range(SCALARS, SCALARS + FACTS):
+        given = given + (as_float64(tl.load(row + SCALAR_COLUMN + k, active, other=0)),)  # noqa: RUF005
     sums = load_tuple(all_sums + tl.where(ours, tl.load(row + Row.SUMS, at < row_count, other=0), 0), RULE_SUMS)
-    prepared = gradient_coefs(unscale, factor, sign, limit) + prepare_rule(hypers, step.to(tl.int32), facts, sums)
+    prepared = gradient_coefs(unscale, factor, sign, limit) + prepare_rule(hypers, step.to(tl.int32), given, sums)
 
     tl.store(coefs + Coef.ACTIVE, tl.where(active, 1.0, 0.0), ours)
     tl.store(coefs + Coef.STEP, step, ours)
-    for k in tl.static_range(len(prepared)):
+    for k in tl.static_range(COEFS):
         tl.store(coefs + Coef.UNSCALE + k, prepared[k].to(tl.float32), ours)
-    tl.debug_barrier()  # the compiler may load a count in more threads than the one that stores it
+    tl.debug_barrier()  # the compiler may load a count or a scalar in more threads than the one that stores it
+    for k in tl.static_range(len(prepared) - COEFS):
+        writes = active & (tl.full(at.shape, 1 if k >= SCALAR_SLOTS else 0, tl.int32) + counts != 0)
+        tl.store(scalar_at(row, k, active), prepared[COEFS + k], writes)
     tl.store(counter.to(tl.pointer_type(tl.float32)), step, tl.where(counts != 0, counter, 0) != 0)
 
 
@@ -163,7 +174,10 @@ def _prepare(
 def _kernel(function: Callable[..., None], rule: Rule) -> Kernel:
     """Named as in `decide_adam` and `prepare_adam`."""
     name = f"{function.__name__.lstrip('_')}_{rule.name}"
-    return Kernel(function, name, MOST_REGISTERS, prepare_rule=rule.prepare, HYPERS=rule.hypers, RULE_SUMS=rule.sums)
+    inputs = {"HYPERS": rule.hypers, "RULE_SUMS": rule.sums, "SCALARS": len(rule.scalars), "FACTS": len(rule.facts)}
+    outputs = {"COEFS": Coef.RULE - Coef.UNSCALE + rule.coefs, "SCALAR_SLOTS": rule.scalar_slots}
+    constants = {"prepare_rule": rule.prepare, "SCALAR_COLUMN": rule.scalar_column, **inputs, **outputs}
+    return Kernel(function, name, MOST_REGISTERS, **constants)
 
 
 @functools.cache

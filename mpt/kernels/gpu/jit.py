@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from mpt.kernels import primitives
-from mpt.kernels.gpu import blocks, contraction
+from mpt.kernels.gpu import blocks, broadcast, contraction
 from mpt.kernels.launches import Launch
 
 INTERPRETED = triton.knobs.runtime.interpret
@@ -19,6 +19,8 @@ MOST_REGISTERS = 255  # the hardware's limit for one thread
 
 _NAMES = {
     **{name: getattr(blocks, name) for name in primitives.__annotations__ if hasattr(blocks, name)},
+    "load_along": broadcast.load_along,
+    "load_factors": broadcast.load_factors,
     "range": range if INTERPRETED else tl.static_range,
     "tl": tl,  # the interpreter wants it among every function's globals
     **dict.fromkeys(("Lanes", "Several", "Const"), tl.tensor),  # Triton looks up the names in annotations

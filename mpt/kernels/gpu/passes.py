@@ -9,7 +9,7 @@ import triton
 
 from mpt.kernels import clock
 from mpt.kernels.gpu.jit import INTERPRETED, BoundKernel, Kernel
-from mpt.kernels.specs import Dtype
+from mpt.kernels.specs import Dtype, Rule
 from mpt.kernels.tables import Span, Tables
 from mpt.kernels.traits import Traits
 
@@ -58,6 +58,7 @@ class Pass(NamedTuple):
     headers: tuple[int, ...] = ()  # the address columns of its 8-bit moments' headers
     read: tuple[int, ...] = ()  # of an update, the columns of the streams that it loads
     written: tuple[int, ...] = ()  # of an update, the columns of the streams that it stores
+    rule: Rule | None = None
 
 
 class Walk(NamedTuple):

@@ -8,7 +8,8 @@ import functools
 import triton.language as tl
 
 from mpt.kernels.gpu import tuning
-from mpt.kernels.gpu.blocks import Access, add_up, extent, load_tuple, locate_factors, misalignment
+from mpt.kernels.gpu.blocks import Access, add_up, extent, load_tuple, misalignment
+from mpt.kernels.gpu.broadcast import locate_factors
 from mpt.kernels.gpu.jit import MOST_REGISTERS, Kernel, as_launch
 from mpt.kernels.gpu.passes import Pass, Setting, Walk
 from mpt.kernels.gpu.update import state_misalignment
@@ -96,11 +97,13 @@ def _arguments(tables: Tables) -> Several:
 def reduce_pass(spec: ReduceSpec) -> Pass:
     # Each sum takes 16 registers of a thread, and each stream or the units' factors up to 10.
     is_small = len(spec.reduction.squared) <= 2 and len(spec.streams) <= 5 and not spec.update.units
+    is_small = is_small and not spec.update.rule.has_axes
     registers = REGISTERS if is_small else MOST_REGISTERS
     kernel = Kernel(_reduce, f"reduce_{spec.name}", registers, **reduction_constants(spec))
     traits = Traits(Limits(registers=registers), Blocks.UNROLLED)
     streams, sums, headers = tuple(spec.streams.items()), spec.update.rule.sums, spec.update.headers
-    return Pass(kernel, _arguments, CANDIDATES, streams, spec.bytes_moved, spec.update.width, traits, sums, headers)
+    job = Pass(kernel, _arguments, CANDIDATES, streams, spec.bytes_moved, spec.update.width, traits, sums, headers)
+    return job._replace(rule=spec.update.rule)
 
 
 def reduce(tables: Tables, spec: ReduceSpec, span: Span) -> Launch:

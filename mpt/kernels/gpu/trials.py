@@ -24,6 +24,7 @@ from mpt.kernels.tables import (
     StepSetting,
     Tables,
     Verdict,
+    axis_columns,
 )
 
 _MOST_SCRATCH = 1 << 30
@@ -57,7 +58,13 @@ def _scratch(job: Pass, chunks: int, device: torch.device) -> tuple[Tables, list
     # Every setting is 0.5 and has no address, so the group's can lie on top of the step's.
     settings = torch.zeros(StepSetting.COUNT * SETTING_SIZE, dtype=torch.float64, device=device)
     settings[::SETTING_SIZE] = 0.5
-    for (column, _), stream in zip(job.streams, streams, strict=True):
+    if job.rule and job.rule.has_axes:  # a matrix with rows of _UNIT, all of whose smaller values share one buffer
+        small = torch.ones(max(chunks * CHUNK // _UNIT, _UNIT), dtype=torch.float32, device=device)
+        row[Row.STATE : job.rule.header_column(0)] = [small.data_ptr()] * len(job.rule.streams)
+        axes = [*axis_columns(_UNIT, 1), *axis_columns(chunks * CHUNK // _UNIT, _UNIT)]
+        row[job.rule.axis_column : job.rule.columns] = axes
+        streams.append(small)
+    for (column, _), stream in zip(job.streams, streams, strict=False):
         row[column] = stream.data_ptr()
     for column in job.headers:
         streams.append(torch.full((chunks * CHUNK // BLOCK,), _HEADER, dtype=torch.int16, device=device))

@@ -6,19 +6,21 @@ from operator import attrgetter
 import triton.language as tl
 
 from mpt.kernels.gpu import tuning
-from mpt.kernels.gpu.blocks import VECTOR, Access, any_in_vector, extent, load_tuple, locate_factors, misalignment
+from mpt.kernels.gpu.blocks import VECTOR, Access, any_in_vector, extent, load_tuple, misalignment
+from mpt.kernels.gpu.broadcast import locate_factors
 from mpt.kernels.gpu.jit import MOST_REGISTERS, Kernel, as_launch
 from mpt.kernels.gpu.passes import Pass, Setting, Walk
 from mpt.kernels.launches import Launch
 from mpt.kernels.noise import chunk_keys
 from mpt.kernels.primitives import PER_VARIANT, Const, Lanes, Several, as_bits
+from mpt.kernels.slots import Extent
 from mpt.kernels.specs import Dtype, UpdateSpec
 from mpt.kernels.tables import CHUNK, Coef, Row, Span, Status, Tables
 from mpt.kernels.tile import constants, scales_once, update_tile, with_one_scaling
 from mpt.kernels.traits import Blocks, Limits, Traits
 
 GRAD_DTYPE = WEIGHT_DTYPE = HAS_UNITS = FLAGS_NONFINITE = PER_VARIANT
-MASTER_DTYPE = HAS_MASTER = STATE_DTYPES = STATE_STREAMS = ROW_COLUMNS = COEF_COLUMNS = PER_VARIANT
+MASTER_DTYPE = HAS_MASTER = STATE_DTYPES = STATE_STREAMS = WALKED = ROW_COLUMNS = COEF_COLUMNS = PER_VARIANT
 
 REGISTERS = 80  # leaves room for 24 warps on a multiprocessor
 
@@ -63,7 +65,8 @@ def state_misalignment(row: Several) -> Lanes:
     if HAS_MASTER:
         off |= misalignment(row[Row.MASTER], MASTER_DTYPE)
     for k in tl.static_range(STATE_STREAMS):
-        off |= misalignment(row[Row.STATE + k], (STATE_DTYPES >> 8 * k) & 255)
+        if (WALKED >> k) & 1:
+            off |= misalignment(row[Row.STATE + k], (STATE_DTYPES >> 8 * k) & 255)
     return off
 
 
@@ -104,7 +107,9 @@ def _update(
 
 def _registers(spec: UpdateSpec) -> int:
     """The register limit. It is higher for 16- or 8-bit state and large rules: fewer warps fit, but none spills."""
-    slots, coefs = len(spec.rule.slots), spec.rule.coefs
+    slots, coefs = sum(slot.extent < Extent.TENSOR for slot in spec.rule.slots), spec.rule.coefs
+    if spec.rule.has_axes:
+        return MOST_REGISTERS
     if spec.headers:
         return 128 if slots <= 2 and coefs <= 11 else MOST_REGISTERS
     keeps_old_weight = any(slot.starts_from_weight for slot in spec.rule.slots)
@@ -119,7 +124,7 @@ def update_pass(spec: UpdateSpec) -> Pass:
     registers = _registers(spec)
     # Each thread works out the header of every block that it has a part of, so longer vectors save instructions.
     is_long = spec.headers and not spec.units and Dtype.FP32 not in spec.streams.values()
-    accesses = {"VECTOR": 8 if is_long else VECTOR, "IN_PAIRS": not spec.units}
+    accesses = {"VECTOR": 8 if is_long else VECTOR, "IN_PAIRS": not spec.units and not spec.rule.has_axes}
     kernel = Kernel(_update, f"update_{spec.name}", registers, **accesses, **constants(spec))
     tensors = attrgetter("rows", "owners", "coefs", "status", "factors")
     candidates: tuple[Setting, ...] = CANDIDATES
@@ -130,7 +135,7 @@ def update_pass(spec: UpdateSpec) -> Pass:
     job = Pass(kernel, tensors, candidates, streams, spec.bytes_moved, spec.width, traits)
     # A rule that keeps its weight seldom stores the master, but that store is in its code too.
     written = (*spec.written, Row.MASTER) if spec.rule.keeps_weight and Row.MASTER in spec.streams else spec.written
-    return job._replace(headers=spec.headers, read=spec.read, written=written)
+    return job._replace(headers=spec.headers, rule=spec.rule, read=spec.read, written=written)
 
 
 def update(tables: Tables, spec: UpdateSpec, span: Span) -> Launch:

@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 
 from mpt.engine.newton_schulz import NewtonSchulz
 from mpt.engine.settings import GroupSettings
-from mpt.kernels.compiler.tracing import with_gain
-from mpt.optim.groups import Group, GroupSpec, param_refs
+from mpt.kernels.compiler.tracers import with_gain
+from mpt.optim.groups import Group, GroupSpec
 from mpt.optim.hyperparameters import LEARNING_RATE, LIVE_FLAG, WEIGHT_DECAY, Range, select
 from mpt.optim.optimizer import Optimizer
 from mpt.optim.rules.adam import AdamW
@@ -66,13 +66,6 @@ class Muon(Optimizer):
             for key in ("betas", "eps"):
                 param_group.setdefault(key, AdamW.hyperparameters[key])
         super().add_param_group(param_group)
-        try:
-            for ref in param_refs(self.param_groups[-1:]) if param_group["use_muon"] else ():
-                name = ref.name if "param_names" in param_group else f"{ref.name} of the group"
-                NewtonSchulz.of(param_group).matrix_shape(ref.param.shape, name)
-        except ValueError:
-            self.param_groups.pop()
-            raise
 
     # Earlier releases ignored the cycled momentum. So what is stored has the beta that was in use, under its own key.
 

@@ -34,6 +34,7 @@ def state_spec(ref: ParamRef, group: GroupSpec, master_keys: Sequence[str | None
     """With the master that the group asks for, or with these."""
     if master_keys is None:
         master_keys = [master_bits.KEYS.get(group.master_format(ref.param.dtype, ref.name))]
+    group = group.of(ref.param)
     fields = group.format.fields | {key: master_bits.FIELDS[key] for key in master_keys if key}
     return StateSpec(ref, group, fields, layouts.layout_of(ref.weight, group.by_units))
 
@@ -42,7 +43,7 @@ def _fits(spec: StateSpec, key: str, value: Any) -> bool:
     field, tensor = spec.fields[key], shards.local(value)
     if not isinstance(tensor, torch.Tensor) or tensor.dtype != field.dtype:
         return False
-    if not field.shape and shards.shard_spec(value) != shards.shard_spec(spec.ref.param):
+    if not field.shape and shards.shard_spec(value) != shards.shard_spec(spec.ref.summed(field.dims).param):
         return False
     try:
         admission.admit(tensor, key, [tensor.dtype])
@@ -86,8 +87,13 @@ def _filled(spec: StateSpec, old: Values, new: Values, converts: bool) -> Values
         old = state_format.convert(formats.decoded(old, ref.param, ref.name), new, spec.layout, ref.shard_of)
     for key in new.keys() - (state_format.coded_keys if converts else ()):
         _fill(new[key], key, spec, old.get(key))
-    wrapped = {key: t if spec.fields[key].shape else shards.wrapped_like(t, ref.param) for key, t in new.items()}
-    return old | wrapped
+    return old | {key: _wrapped(tensor, spec.fields[key], ref.param) for key, tensor in new.items()}
+
+
+def _wrapped(tensor: torch.Tensor, field: Field, param: torch.Tensor) -> torch.Tensor:
+    if field.dims:
+        return shards.reduced_like(param, tensor, field.dims)
+    return tensor if field.shape else shards.wrapped_like(tensor, param)
 
 
 def _fill(tensor: torch.Tensor, key: str, spec: StateSpec, value: Any) -> None:
@@ -99,12 +105,12 @@ def _fill(tensor: torch.Tensor, key: str, spec: StateSpec, value: Any) -> None:
     elif value is None:
         tensors.zero_(tensor)
     elif field.shape is None:
-        tensor.copy_(ref.shard_of(key, value))
+        tensor.copy_(ref.summed(field.dims).shard_of(key, value))
     elif isinstance(value, int | float):
         tensor.fill_(value)
     else:
         ref.check_state(key, value, tensor.shape)
-        tensor.copy_((shards.scalar(value, key) if key == "step" else value).reshape(tensor.shape))
+        tensor.copy_((shards.scalar(value, key) if not tensor.ndim else value).reshape(tensor.shape))
 
 
 def refuse_training_weight(ref: ParamRef, group: GroupSpec, entry: Values) -> None:

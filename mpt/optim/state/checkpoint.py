@@ -3,7 +3,7 @@
 import copy
 import numbers
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,11 @@ def check_format(version: int, newest: int) -> None:
 
 
 def export(
-    packed: dict[str, Any], masters: Masters, lazy_buffers: Collection[str], training_weights: Weights | None
+    packed: dict[str, Any],
+    masters: Masters,
+    lazy_buffers: Collection[str],
+    training_weights: Weights | None,
+    may_evaluate: bool = False,
 ) -> None:
     """Completes the state dict that torch has packed."""
     is_resharded = frameworks.is_distributed_checkpoint_calling()
@@ -45,10 +49,14 @@ def export(
         values = formats.exported(entry, ref.param, is_resharded, lazy_buffers)
         master_bits.export_(ref, entry, values)
         # A distributed checkpoint loads into these very tensors, and leaves alone those that it lacks.
-        for name in masters.spec_of(ref.group).format.from_weight if is_primed and "step" in values else ():
+        for name in (
+            masters.spec_of(ref.group).of(ref.param).format.from_weight if is_primed and "step" in values else ()
+        ):
             values[name] = torch.full_like(ref.param.detach(), torch.nan, dtype=torch.float32)
         if training_weights and ref.param in training_weights:
             values[TRAINING_WEIGHT] = shards.wrapped_like(training_weights[ref.param], ref.param)
+        elif may_evaluate and is_resharded:  # only so that a checkpoint from after `eval()` has a place to load it
+            values[TRAINING_WEIGHT] = ref.param.detach().clone()
         if values.keys() != entry.keys() or any(values[key] is not entry[key] for key in entry):
             packed["state"][ref.position] = values  # otherwise, as in torch, it is the live dict
     for group in packed["param_groups"]:
@@ -58,7 +66,7 @@ def export(
 
 def _is_only_primed(ref: ParamRef, masters: Masters) -> bool:
     """Whether it has taken no step but that with a learning rate of 0, by which a loader gets state to load into."""
-    group, values = masters.spec_of(ref.group), masters.state[ref.param]
+    group, values = masters.spec_of(ref.group).of(ref.param), masters.state[ref.param]
     slots = [ref.shard_of(name, values[name]) for name in group.format.from_weight if values.get(name) is not None]
     if not slots or float(values.get("step", 0)) > 1:
         return not slots
@@ -167,6 +175,17 @@ def merge_groups(
     return merged
 
 
+def translated(
+    groups: list[Group], checkpoint: dict[str, Any], translate: Callable[[Values, torch.Tensor, Group], Values]
+) -> dict[str, Any]:
+    """With each parameter's state through `translate`, unless mpt has written it. `groups` are the merged ones."""
+    keys, entries = saved_keys(groups, checkpoint), dict(checkpoint["state"])
+    for ref in param_refs(groups):
+        if entries.get(keys[ref.position]) and FORMAT_KEY not in checkpoint["param_groups"][ref.group]:
+            entries[keys[ref.position]] = translate(entries[keys[ref.position]], ref.param, groups[ref.group])
+    return {**checkpoint, "state": entries}
+
+
 def read_state(
     groups: list[Group], current: States, checkpoint: dict[str, Any], specs: list[GroupSpec]
 ) -> tuple[State, Weights]:
@@ -183,7 +202,7 @@ def read_state(
     version = max(int(group.get(FORMAT_KEY, 0)) for group in checkpoint["param_groups"])
     loaded, training_weights, wanted, olds, copied = State(dict), {}, [], [], []
     for ref in param_refs(groups):
-        param, group, now = ref.param, specs[ref.group], current.get(ref.param, {})
+        param, group, now = ref.param, specs[ref.group].of(ref.param), current.get(ref.param, {})
         given = entries.get(keys[ref.position], {})
         gaps = {
             key for key, value in given.items() if value is None or (is_gap(value) and torch.is_tensor(now.get(key)))
@@ -191,6 +210,8 @@ def read_state(
         saved = formats.without_aliases({key: value for key, value in given.items() if key not in gaps}, param)
         if version == _FORMAT_WHILE_SWAPPED and TRAINING_WEIGHT in saved:
             training_weights[param] = ref.shard_of(TRAINING_WEIGHT, saved.pop(TRAINING_WEIGHT)).detach().clone()
+        elif TRAINING_WEIGHT not in group.format.names and checkpoint["param_groups"][0].get("train_mode"):
+            saved.pop(TRAINING_WEIGHT, None)  # see `export`
         has_stepped = "step" in saved or any(formats.has_slot(saved, key) for key in _of_rule(group))
         if torch.nn.parameter.is_lazy(param) or (saved and not has_stepped and (version or not param.requires_grad)):
             # It has no shape yet, or only keys that are not the rule's. Its first step checks what it needs.
@@ -215,9 +236,10 @@ def read_state(
             entry.has_pending_master = True
     if version == _FORMAT_WHILE_SWAPPED and not training_weights:
         warnings.warn(
-            "this checkpoint was saved within ema_weights(), so its model holds the averages, and the loader has left "
-            f"out the optimizer's '{TRAINING_WEIGHT}'. Training would go on from the averages. Save outside that "
-            "block; to load this one whole, call get_state_dict once outside it and then, for dcp.load, within it",
+            "this checkpoint was saved within ema_weights() or after eval(), and the loader has left out the "
+            f"optimizer's '{TRAINING_WEIGHT}'. Training would go on from the weights that the model had then. Save "
+            "outside that block; to load this one whole, call get_state_dict once outside it and then, for dcp.load, "
+            "within it",
             stacklevel=2,
         )
     return loaded, training_weights
@@ -230,7 +252,7 @@ def is_gap(value: Any) -> bool:
 
 def _of_rule(group: GroupSpec) -> list[str]:
     """The slots that a checkpoint of a parameter that has stepped can be expected to hold."""
-    return [*group.lazy_buffers, *(slot.name for slot in group.rule.slots if not slot.starts_from_weight)]
+    return [*group.lazy_buffers, *(name for name in group.format.names if name not in group.format.from_weight)]
 
 
 def _complete(ref: ParamRef, saved: Values, group: GroupSpec, now: Values) -> None:
@@ -251,8 +273,11 @@ def _complete(ref: ParamRef, saved: Values, group: GroupSpec, now: Values) -> No
     if not isinstance(saved["step"], int | float):
         ref.check_state("step", saved["step"], torch.Size())
     for key in saved.keys() & {*group.format.names, *master_bits.FIELDS}:
-        shape_of = getattr(group.format.fields.get(key), "shape", None)
-        ref.check_state(key, saved[key], shape_of and shape_of(ref.weight.shape))
+        field = group.format.fields.get(key)
+        if not field or not field.shape:
+            ref.summed(field.dims if field else ()).check_state(key, saved[key])
+        elif not isinstance(saved[key], int | float):
+            ref.check_state(key, saved[key], field.shape(ref.weight.shape))
     for key in saved.keys() & group.format.from_weight:
         # Earlier releases saved a copy of the weight here until a step had counted, and then ignored it.
         if not absent and saved[key] is not now.get(key) and not float(saved["step"]):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mpt.engine import layouts
 from mpt.engine.distributed import shards
 from mpt.engine.layouts import Layout
 from mpt.kernels.slots import Extent
@@ -26,31 +27,37 @@ class Field(NamedTuple):
 
     dtype: torch.dtype
     column: int  # of its address in `Tables.rows`
-    # From the shape of the parameter's shard to its own. None if it is laid out and sharded like the parameter.
+    # From the shape of the parameter's shard to its own. None if it is laid out and sharded like the parameter, or
+    # like the parameter's sums over the `dims`.
     shape: Callable[[torch.Size], torch.Size] | None = None
     starts_from_weight: bool = False
+    dims: tuple[int, ...] = ()
 
     def layout(self, param_layout: Layout) -> Layout:
         if self.shape is None:
-            return param_layout
+            return layouts.reduced(param_layout, self.dims) if self.dims else param_layout
         shape = self.shape(param_layout[0])
         return shape, tuple(shape[dim + 1 :].numel() for dim in range(len(shape)))
 
 
 class StateFormat:
-    """Of the step count and a rule's slots."""
+    """Of the step count and a rule's slots, but for its globals."""
 
     def __init__(self, rule: Rule, state_dtype: torch.dtype) -> None:
-        self.names = [slot.name for slot in rule.slots]
+        slots = [slot for slot in rule.slots if slot.extent != Extent.GLOBAL]
+        self.names = [slot.name for slot in slots]
         self.fields = {"step": Field(torch.float32, Row.STEP, Extent.TENSOR.shape)}
         self._kinds: dict[str, str] = {}
-        for k, (slot, coding) in enumerate(zip(rule.slots, rule.codings(state_dtype), strict=True)):
-            key, shape = slot.name, None if slot.extent == Extent.ELEMENT else slot.extent.shape
-            if stored_as(coding) == Dtype.INT8:
+        for k, (slot, coding) in enumerate(zip(slots, rule.codings(state_dtype), strict=False)):
+            key, dtype, column = slot.name, TORCH_DTYPES[stored_as(coding)], rule.slot_column(k)
+            if dtype == torch.int8:
                 self._kinds[slot.name] = eight_bit.kind(coding, self.names)
                 key, headers = eight_bit.keys(slot.name, self._kinds[slot.name])
                 self.fields[headers] = Field(torch.int16, rule.header_column(k), eight_bit.headers_shape)
-            self.fields[key] = Field(TORCH_DTYPES[stored_as(coding)], Row.STATE + k, shape, slot.starts_from_weight)
+            if slot.extent == Extent.TENSOR:
+                self.fields[key] = Field(torch.float64, column, slot.extent.shape)
+            else:
+                self.fields[key] = Field(dtype, column, None, slot.starts_from_weight, tuple(slot.extent.dims))
         self.narrowest = max(map(stored_as, rule.codings(state_dtype)), default=Dtype.FP32)  # for `UpdateSpec.state`
         self.from_weight = [slot.name for slot in rule.slots if slot.starts_from_weight]
         self.aliases = list(self._kinds)  # the slots whose names are not among the fields; see `with_aliases`
