@@ -63,8 +63,9 @@ def read(code: Listing, job: Pass) -> dict[str, BlockPath]:
         trip = [code.instructions[at] for at in flow.round_trip(stops + _first_product(code, stops, job))]
         kind = "misaligned" if any(map(_is_misaligned, accesses)) else "aligned"
         blocks.setdefault(kind, []).append(_measure(accesses, trip, job))
-    if found and not any(code.instructions[at].load_bits for stops in found for at in stops):
-        blocks["misaligned"] = blocks["aligned"]  # it only writes, so the gradient's address does not matter
+    loads = any(code.instructions[at].load_bits for stops in found for at in stops)
+    if found and not (loads and Row.GRAD in dict(job.streams)):
+        blocks["misaligned"] = blocks["aligned"]  # it reads no gradient, so that one's address does not matter
     return {kind: _join(blocks[kind], job.traits.blocks) for kind in sorted(blocks)}
 
 

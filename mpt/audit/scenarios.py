@@ -40,6 +40,11 @@ def muon_step(dtype: torch.dtype, grad_dtype: torch.dtype | None = None, **optio
     return lambda: mpt.Muon(parameters(dtype, grad_dtype, [(4, 10)] * 3), **options).step()
 
 
+def adafactor_step(shape: tuple[int, ...], dtype: torch.dtype, **options: Any) -> Scenario:
+    """The shape decides which kernels take the sums over rows and columns."""
+    return lambda: mpt.Adafactor(parameters(dtype, None, [shape] * 3), **options).step()
+
+
 def scaled_step(optimizer: Any, dtype: torch.dtype, unscale_first: bool = False, **options: Any) -> Scenario:
     def run() -> None:
         scaler, opt = mpt.LossScaler(), optimizer(parameters(dtype), **options)
@@ -135,6 +140,14 @@ SCENARIOS: dict[str, Scenario] = {
     "muon-bf16": muon_step(bfloat16, max_grad_norm=1.0),
     "muon-bf16-int8-moments": muon_step(bfloat16, state_dtype=int8),
     "muon-bf16-fp32-grads-full-master-ema": muon_step(bfloat16, float32, master="fp32", ema_decay=0.999),
+    "adafactor-bf16": adafactor_step((300, 300), bfloat16, max_grad_norm=1.0),
+    "adafactor-bf16-no-master-adaptive": adafactor_step((300, 300), bfloat16, master="none", adaptive_clip=0.01),
+    "adafactor-fp32-convolution": adafactor_step((4, 4, 3, 3), float32),
+    "adafactor-bf16-pointwise": adafactor_step((4, 4, 1, 1), bfloat16),
+    "adafactor-bf16-vector": adafactor_step((40,), bfloat16),
+    "schedule-free-bf16": step(mpt.AdamWScheduleFree, bfloat16, max_grad_norm=1.0),
+    "prodigy-bf16": step(mpt.Prodigy, bfloat16, max_grad_norm=1.0),
+    "prodigy-bf16-int8-moments": step(mpt.Prodigy, bfloat16, state_dtype=int8),
     "master-optimizer-bf16": step(partial(mpt.MasterOptimizer, torch.optim.SGD), bfloat16, max_grad_norm=1.0),
     "master-optimizer-fp32": step(partial(mpt.MasterOptimizer, torch.optim.SGD), float32),
 }

@@ -94,6 +94,10 @@ class _Room(NamedTuple):
     layout: Layout
     parts: int
 
+    @property
+    def end(self) -> int:
+        return self.start + max(1, self.parts) * self.layout[0].numel()
+
 
 class AxisSums(NamedTuple):
     """The tables for one `AxisPass` of several tensors."""
@@ -120,12 +124,13 @@ class Axes:
             if (rule := entry.update.rule).has_axes:
                 rows[row, rule.axis_column : rule.columns] = axes_in(Extent.ELEMENT, entry)
                 for column, layout, parts in self._values(entry):
-                    self._rooms[row, column] = _Room(size, layout, parts)
-                    size += buffers.aligned(max(1, parts) * layout[0].numel())
+                    self._rooms[row, column] = room = _Room(size, layout, parts)
+                    size = buffers.aligned(room.end)
         self._scratch = buffers.at_least(scratch, size, torch.float32, device)
-        address = admit(self._scratch, "the scratch of rows and columns")
-        for place, room in self._rooms.items():
-            rows[place] = address + room.start * self._scratch.itemsize
+        # Every address in a table is that of a live tensor, by which the emulator checks the kernels' accesses.
+        self._views = {place: self._scratch[room.start : room.end] for place, room in self._rooms.items()}
+        for place, view in self._views.items():
+            rows[place] = admit(view, "the scratch of rows and columns")
 
     def _values(self, entry: Entry) -> Iterator[tuple[int, Layout, int]]:
         """What its passes write: the address column, the layout and the number of parts."""

@@ -56,6 +56,7 @@ class Joint:
         names = [each.key for each in getattr(self._rule.of_globals, "scalars", ()) if each.kind == "slot"]
         self.globals = {str(name): transfer.to_device(np.zeros(()), devices[0]) for name in names}
         self._tables: list[Tables] = []
+        self._views: list[torch.Tensor] = []  # every address in a table is that of a live tensor
 
     def address(self, scalar: Scalar, device: torch.device, position: int | None = None) -> int:
         if scalar.kind == "operand":
@@ -64,6 +65,7 @@ class Joint:
             tensor = self.globals[str(scalar.key)]
         else:
             tensor = self._values[device][self._scalars.index(scalar)]
+        self._views.append(tensor)
         return admit(tensor, "a rule's scalar", [torch.float64])
 
     def attach(self, tables: Tables, offsets: list[int]) -> None:

@@ -392,6 +392,10 @@ class AxisSpec(NamedTuple):
     def streams(self) -> dict[int, Dtype]:
         return self.update.streams_of(self.sums.reads)
 
+    @property
+    def bytes_moved(self) -> int:
+        return sum(TORCH_DTYPES[dtype].itemsize for dtype in self.streams.values())
+
 
 class NormSpec(NamedTuple):
     grad: Dtype

@@ -4,6 +4,7 @@
 # ruff: noqa: RUF005
 
 import functools
+from operator import attrgetter
 
 import torch
 import triton.language as tl
@@ -11,12 +12,14 @@ import triton.language as tl
 from mpt.kernels.gpu.blocks import VECTOR, Access, add_up, load_tuple, misalignment, typed
 from mpt.kernels.gpu.broadcast import load_factors_anywhere
 from mpt.kernels.gpu.jit import MOST_REGISTERS, Kernel, as_launch
-from mpt.kernels.gpu.update import state_misalignment
+from mpt.kernels.gpu.passes import Pass, Setting, Walk
+from mpt.kernels.gpu.update import state_misalignment, vector_for
 from mpt.kernels.launches import Launch
 from mpt.kernels.primitives import PER_VARIANT, Const, Lanes, Several
 from mpt.kernels.specs import AxisSpec, Dtype
-from mpt.kernels.tables import PARTS_WIDTH, Band, Coef, Parts, Row, Tables
+from mpt.kernels.tables import PARTS_WIDTH, Band, Coef, Parts, Row, Span, Tables
 from mpt.kernels.tile import axis_constants, reduce_tile
+from mpt.kernels.traits import Blocks, Limits, Traits
 
 GRAD_DTYPE = WEIGHT_DTYPE = ROW_COLUMNS = COEF_COLUMNS = EMITS = TARGETS = DOWN = ACROSS = GATHERS = PER_VARIANT
 
@@ -90,15 +93,20 @@ def _sum_bands(rows: Lanes, all_coefs: Lanes, factors: Lanes, bands: Lanes) -> N
 
 
 @functools.cache
-def _kernel(spec: AxisSpec) -> Kernel:
-    accesses = {"VECTOR": VECTOR if Dtype.FP32 in spec.streams.values() else 8, "load_factors": load_factors_anywhere}
+def _pass(spec: AxisSpec) -> Pass:
+    accesses = {"VECTOR": vector_for(spec.streams), "load_factors": load_factors_anywhere}
     name = f"sum_{spec.variant}_{spec.update.name}"
-    return Kernel(_sum_bands, name, MOST_REGISTERS, **accesses, **axis_constants(spec))
+    kernel = Kernel(_sum_bands, name, MOST_REGISTERS, **accesses, **axis_constants(spec))
+    tensors, streams = attrgetter("rows", "coefs", "factors"), tuple(spec.streams.items())
+    traits = Traits(Limits(), Blocks.UNROLLED)
+    return Pass(kernel, tensors, (Setting(WIDTH, 1, False),), streams, spec.bytes_moved, spec.update.width, traits)
 
 
 def sum_bands(tables: Tables, spec: AxisSpec, bands: torch.Tensor, elements: int) -> Launch:
-    arguments = (tables.rows, tables.coefs, tables.factors, bands)
-    return as_launch("reduce", _kernel(spec).bind(len(bands), *arguments, warps=1))
+    job = _pass(spec)
+    kernel = job.kernel.bind(len(bands), *job.tensors(tables), bands, warps=1)
+    walk = None if spec.across is None else Walk(job, tables, Span(0, len(bands), elements))  # for the audit
+    return as_launch("reduce", kernel._replace(walk=walk))
 
 
 def _add_parts(scratch: Lanes, table: Lanes) -> None:

@@ -8,11 +8,11 @@ import functools
 import triton.language as tl
 
 from mpt.kernels.gpu import tuning
-from mpt.kernels.gpu.blocks import Access, add_up, extent, load_tuple, misalignment
+from mpt.kernels.gpu.blocks import VECTOR, Access, add_up, extent, load_tuple, misalignment
 from mpt.kernels.gpu.broadcast import locate_factors
 from mpt.kernels.gpu.jit import MOST_REGISTERS, Kernel, as_launch
 from mpt.kernels.gpu.passes import Pass, Setting, Walk
-from mpt.kernels.gpu.update import state_misalignment
+from mpt.kernels.gpu.update import state_misalignment, vector_for
 from mpt.kernels.launches import Launch
 from mpt.kernels.primitives import PER_VARIANT, Const, Lanes, Several
 from mpt.kernels.specs import ReduceSpec
@@ -97,9 +97,10 @@ def _arguments(tables: Tables) -> Several:
 def reduce_pass(spec: ReduceSpec) -> Pass:
     # Each sum takes 16 registers of a thread, and each stream or the units' factors up to 10.
     is_small = len(spec.reduction.squared) <= 2 and len(spec.streams) <= 5 and not spec.update.units
-    is_small = is_small and not spec.update.rule.has_axes
+    is_small = is_small and not spec.update.rule.facts  # such rules have means, and mostly rows or columns
     registers = REGISTERS if is_small else MOST_REGISTERS
-    kernel = Kernel(_reduce, f"reduce_{spec.name}", registers, **reduction_constants(spec))
+    vector = vector_for(spec.streams) if spec.update.rule.has_axes else VECTOR
+    kernel = Kernel(_reduce, f"reduce_{spec.name}", registers, VECTOR=vector, **reduction_constants(spec))
     traits = Traits(Limits(registers=registers), Blocks.UNROLLED)
     streams, sums, headers = tuple(spec.streams.items()), spec.update.rule.sums, spec.update.headers
     job = Pass(kernel, _arguments, CANDIDATES, streams, spec.bytes_moved, spec.update.width, traits, sums, headers)

@@ -1,6 +1,7 @@
 """The updating pass in Triton."""
 
 import functools
+from collections.abc import Mapping
 from operator import attrgetter
 
 import triton.language as tl
@@ -105,6 +106,11 @@ def _update(
         chunk += programs
 
 
+def vector_for(streams: Mapping[int, Dtype]) -> int:
+    """The elements in a 128-bit access to the widest of them."""
+    return VECTOR if Dtype.FP32 in streams.values() else 2 * VECTOR
+
+
 def _registers(spec: UpdateSpec) -> int:
     """The register limit. It is higher for 16- or 8-bit state and large rules: fewer warps fit, but none spills."""
     slots, coefs = sum(slot.extent < Extent.TENSOR for slot in spec.rule.slots), spec.rule.coefs
@@ -123,8 +129,9 @@ def _registers(spec: UpdateSpec) -> int:
 def update_pass(spec: UpdateSpec) -> Pass:
     registers = _registers(spec)
     # Each thread works out the header of every block that it has a part of, so longer vectors save instructions.
-    is_long = spec.headers and not spec.units and Dtype.FP32 not in spec.streams.values()
-    accesses = {"VECTOR": 8 if is_long else VECTOR, "IN_PAIRS": not spec.units and not spec.rule.has_axes}
+    # The same goes for finding its row and its column.
+    is_long = (spec.headers or spec.rule.has_axes) and not spec.units
+    accesses = {"VECTOR": vector_for(spec.streams) if is_long else VECTOR, "IN_PAIRS": not spec.units and not spec.rule.has_axes}
     kernel = Kernel(_update, f"update_{spec.name}", registers, **accesses, **constants(spec))
     tensors = attrgetter("rows", "owners", "coefs", "status", "factors")
     candidates: tuple[Setting, ...] = CANDIDATES
