@@ -42,11 +42,11 @@ def axes_in(domain: Extent, entry: Entry) -> list[int]:
 
 
 class _Walk(NamedTuple):
-    """How a launch sees a tensor: as `count` matrices of `lines` lines, each of `width` neighbours."""
+    """How a launch sees a tensor: as `stack` matrices of `lines` lines, each of `width` neighbours."""
 
     down: int  # the dimension that numbers the lines
     across: int | None  # the one that numbers a line's elements; None if the lines of all matrices are gathered
-    count: int
+    stack: int
     lines: int
     width: int
 
@@ -67,12 +67,12 @@ class _Walk(NamedTuple):
 
     def parts(self, dim: int, band_shape: tuple[int, int]) -> int:
         """In how many partial sums it leaves each sum over that dimension."""
-        if not self.count * self.lines * self.width:
+        if not self.stack * self.lines * self.width:
             return 0
         return math.ceil(self.lines / band_shape[0] if dim == self.down else self.width / band_shape[1])
 
     def bands(self, owner: int, band_shape: tuple[int, int]) -> np.ndarray:
-        count, lines, width = self.count, self.lines, self.width
+        count, lines, width = self.stack, self.lines, self.width
         matrices, span = (1, count * width) if self.across is None else (count, width)
         starts = np.arange(matrices), np.arange(0, lines, band_shape[0]), np.arange(0, span, band_shape[1])
         matrix, line, first = (each.ravel() for each in np.meshgrid(*starts, indexing="ij"))

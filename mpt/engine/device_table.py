@@ -59,9 +59,9 @@ class DeviceTable:
         self._fixed_rows = host = np.zeros((len(entries), self.width), np.int64)
         places = [(e.layout[0].numel(), offsets[e.group], e.position, e.units.length, e.noise) for e in entries]
         host[:, [Row.NUMEL, Row.GROUP, Row.POSITION, Row.UNIT, Row.NOISE]] = np.array(places, np.int64).reshape(-1, 5)
-        for row, entry in zip(host, entries, strict=True):
+        for row, entry in enumerate(entries):
             if entry.state:
-                _fill_rules_columns(row, entry, joint)
+                _fill_rules_columns(host[row], entry, joint)
         for kind, rows in members.items():
             host[rows, Row.RULE] = self.rules.index(kind[1].rule)
         self._chunks = chunks = -(-host[order, Row.NUMEL] // CHUNK)
@@ -115,8 +115,8 @@ class DeviceTable:
                 row[rule.axis_column : rule.columns] = axes_in(domain, entry)
         chunks = -(-host[self._order, Row.NUMEL] // CHUNK)
         host[self._order, Row.FIRST_CHUNK] = starts(chunks)[:-1]
-        owners = np.repeat(self._order * np.int32(self.width), chunks)
-        rows, owners = (transfer.to_device(table, self.device) for table in (host, owners))
+        owners = transfer.to_device(np.repeat(self._order * np.int32(self.width), chunks), self.device)
+        rows = transfer.to_device(host, self.device)
         self._tables[domain] = dataclasses.replace(self.tables, rows=rows, owners=owners)
         keys, sizes = [key for key, _ in self._members], [host[rows, Row.NUMEL] for _, rows in self._members]
         self._spans[domain] = _spans(keys, sizes)

@@ -24,6 +24,7 @@ from mpt.kernels.primitives import (
     load_headers,
     store,
     store_headers,
+    store_if,
 )
 from mpt.kernels.quantization import (
     beside_square,
@@ -43,6 +44,7 @@ from mpt.kernels.specs import Dtype
 from mpt.kernels.tables import Axis, Row
 
 SLOTS = STATE_STREAMS = AXES = PER_VARIANT
+ASSIGNED = PER_VARIANT  # a bit for each slot
 # Triton takes no tuple as a constant, so each of these packs a byte for each of the state's streams.
 STATE_DTYPES = CODINGS = LOADED = PER_VARIANT
 BROADCAST = PER_VARIANT  # 1 or 2 for one that lacks the last dimension or the one before it
@@ -81,14 +83,17 @@ def slot_noise(bits: Lanes, k: Const, tile: Several) -> Lanes:
     return halves(noise_for(bits, STATE_NOISE + k), tile)
 
 
-def write_state(row: Several, tile: Several, state: Several, g: Lanes, bits: Lanes) -> Several:
+def write_state(row: Several, tile: Several, old: Several, state: Several, g: Lanes, bits: Lanes) -> Several:
     """Stores the float slots, and returns what `write_coded` needs for the others. `bits` are the tile's noise."""
     values: Several = ()
     for k in range(SLOTS):
-        if (STATE_DTYPES >> 8 * k) & 255 != Dtype.INT8:
+        if (ASSIGNED >> k) & 1 == 0:
+            store_if(old[k] != old[k], row[Row.STATE + k], Dtype.FP32, tile, state[k])
+            values = values + (g,)  # only to keep the others in their places
+        elif (STATE_DTYPES >> 8 * k) & 255 != Dtype.INT8:
             rounded = narrow_randomly(state[k], (STATE_DTYPES >> 8 * k) & 255, slot_noise(bits, k, tile))
             store(row[Row.STATE + k], (STATE_DTYPES >> 8 * k) & 255, tile, rounded)
-            values = values + (g,)  # only to keep the others in their places
+            values = values + (g,)
         elif (CODINGS >> 8 * k) & 255 >= Coding.SQUARE:
             values = values + (split(by_block(inside(state[k], tile)), by_block(g)),)
         else:

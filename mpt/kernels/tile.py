@@ -55,6 +55,7 @@ def constants(spec: UpdateSpec) -> dict[str, Any]:
         "LOADED": _packed(column in spec.state_reads for column in spec.state_streams),
         "BROADCAST": _packed(extent & ~spec.domain for extent in spec.rule.streams),
         "WALKED": sum((extent == spec.domain) << k for k, extent in enumerate(spec.rule.streams)),
+        "ASSIGNED": sum(slot.is_assigned << k for k, slot in enumerate(spec.rule.slots)),
         "AXES": spec.rule.axis_column,
         "IN_BLOCKS": bool(spec.headers),
         "EMITS": len(targets),
@@ -157,7 +158,7 @@ def update_elements(
             w = write_weight(row, tile, results[0], grad, bits)
         elif HAS_MASTER:
             store_if(as_bits(w) != as_bits(master_bits), row[Row.MASTER], Dtype.FP32, tile, w)
-        return w, write_state(row, tile, results[1:], g, bits)
+        return w, write_state(row, tile, state, results[1:], g, bits)
 
 
 def write_weight(row: Several, tile: Several, w: Lanes, grad: Lanes, bits: Lanes) -> Lanes:

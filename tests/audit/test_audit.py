@@ -248,6 +248,8 @@ def test_the_scenarios_reach_every_rule_and_format(monkeypatch):
     ]
     expected = {rule_of(kind) for kind in built_in} | {rule_of(kind, **given) for kind, given in options}
     expected |= {rule for name, rule in vars(rules).items() if isinstance(rule, Rule) and not name.startswith("_")}
+    for shape in ((4, 4, 1, 1), (40,)):
+        expected.add(rule_of(mpt.Adafactor, shape))
     assert {v.rule for v in updates} == expected
     assert {v.grad for v in updates} == {v.weight for v in updates} == set(DTYPES.values())
     assert {v.master for v in updates} == set(Master)

@@ -120,8 +120,13 @@ def test_the_sums_do_not_depend_on_alignment_or_neighbours(device):
     w, g = torch.randn(2, 132, 512, device=device)
     found = []
     for weight_offset, grad_offset, others in ((0, 0, 0), (0, 1, 3), (1, 0, 1)):
-        shifted = [torch.cat([x.new_zeros(k), x.flatten()])[k:].view_as(x) for x, k in ((w, weight_offset), (g, grad_offset))]
-        params = [*(parameter(torch.ones(3, 40), device, grad=1.0) for _ in range(others)), torch.nn.Parameter(shifted[0])]
+        shifted = [
+            torch.cat([x.new_zeros(k), x.flatten()])[k:].view_as(x) for x, k in ((w, weight_offset), (g, grad_offset))
+        ]
+        params = [
+            *(parameter(torch.ones(3, 40), device, grad=1.0) for _ in range(others)),
+            torch.nn.Parameter(shifted[0]),
+        ]
         params[-1].grad = shifted[1]
         (opt := Lines(params)).step()
         found.append(torch.cat([opt.state[params[-1]][key].flatten() for key in Lines.slots]))
@@ -148,7 +153,9 @@ def test_adafactor_on_bf16_weights_with_every_clip(device, monkeypatch):
     twin = InFloat64(opt, monkeypatch)
     for _ in range(2):
         set_random_grads(params)
-        grads = mpt.clip_adaptive([p.grad.float().clamp(-1.5, 1.5) for p in params], [p.detach().float() for p in params], 0.5)
+        grads = mpt.clip_adaptive(
+            [p.grad.float().clamp(-1.5, 1.5) for p in params], [p.detach().float() for p in params], 0.5
+        )
         twin.step([g * 3.0 / torch.cat([g.flatten() for g in grads]).norm() for g in grads])
         opt.step()
     twin.train_and_check(steps=0)
@@ -213,7 +220,10 @@ def test_shapes_are_numbers_and_a_rule_may_suit_only_some():
         outputs, inputs, height, width = w.shape
         return w - g * (outputs + 10 * inputs + 100 * height + 1000 * width + 0.5 * w.dim())
 
-    cls, params = optimizer_class(rule), [parameter(torch.zeros(s), "cpu", grad=1.0) for s in ((1, 2, 3, 4), (4, 3, 2, 2))]
+    cls, params = (
+        optimizer_class(rule),
+        [parameter(torch.zeros(s), "cpu", grad=1.0) for s in ((1, 2, 3, 4), (4, 3, 2, 2))],
+    )
     (opt := cls(params)).step()
     assert [p.unique().item() for p in params] == [-4323, -2236]
     with pytest.raises(TypeError, match="not enough values"):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+import mpt
 from tests.helpers import (
     cases,
     random_parameters,
@@ -32,7 +33,7 @@ MISTAKES = {
     "for _ in range(hp.lr): pass": "make a count a constant",
     "g = np.sqrt(g)": "a rule may use",
     "g = g.norm().item()": "leave it out",
-    "g = g.tanh()": "a rule may use",
+    "g = g.sinh()": "a rule may use",
     "g = torch.sin(g)": "a rule may use",
     "g = g @ w": "a rule may use",
     "g = step % 2": "a rule may use",
@@ -42,9 +43,18 @@ MISTAKES = {
     "g = torch.zeros_like(g)": "the number itself",
     "g = g.addcmul(g, w)": "x + value * a * b",
     "g = g.add(w, alpha=2)": "a + alpha * b",
-    "g = g.mean(dim=0)": "spans the whole parameter",
-    "g = g.norm(1)": "spans the whole parameter",
-    "g = g / g.numel()": "use mean()",
+    "g = g.mean(dim=-3, keepdim=True)": "dim=-1 or dim=-2",
+    "g = g.mean(dim=-1)": "keepdim=True",
+    "g = g.mean(-1, True).unsqueeze(0)": "results broadcast",
+    "g = g.T": "the other dimension",
+    "g = g.norm(1)": "x.abs().sum()",
+    "g = max(w.shape)": "torch.minimum or clamp",
+    "g = mpt.total(g)": "mpt.total(x.sum())",
+    "state.row = g": "is given one for each element",
+    "state.number = g": "reduce the value",
+    "state.joint = g.sum()": "put mpt.total() around",
+    "state.joint = step": "count the steps in another global",
+    "state.m = g.sum(-1, keepdim=True)": "another kind in `slots`",
     "g = g[0]": "cannot index",
     "g[g > 1] = 1": "torch.where(mask, a, b)",
     "g = g * torch.ones(3)": "single numbers",
@@ -53,7 +63,7 @@ MISTAKES = {
     "w.add_(g)": "x = x.add(...)",
     "w.data = w - g": "return the new weight",
     "state.m.copy_(g)": "state.exp_avg = value",
-    "state.v = g": "add it to `moments` or `squares`",
+    "state.v = g": "add it to `moments`, `squares` or `slots`",
     "g = state['m']": "write state.m",
     "g = hp.eps": "add it to `hyperparameters`",
     "hp.lr = 1": "local variable",
@@ -63,12 +73,12 @@ MISTAKES = {
 WHOLE_MISTAKES = {
     "g = g * (type(g) is torch.Tensor)": "torch.is_tensor(x)",
     "g = g * (type(hp.lr) is float)": "isinstance(x, float)",
+    "state.joint = state.joint + 1; state.joint = 2 * state.joint": "assigned twice",
     "return": "return the new weight",
     "return w, state": "return the new weight",
     "return w.norm()": "return the new weight",
     "return w > 0": "return the new weight",
     "return -hp.lr * g": "not the update",
-    "g = 0.9 * state.m + g": "write state.m = ...",
     "g = g * random.random()": "use step or a hyperparameter",
     "g = g / next(counter)": "use step or a hyperparameter",
 }
@@ -77,8 +87,10 @@ WHOLE_MISTAKES = {
 def error_of(path, *lines):
     path.write_text("\n    ".join(lines) + "\n")
     scope = {"torch": torch, "math": math, "np": np, "random": random, "counter": itertools.count(1), "kept": []}
+    scope["mpt"] = mpt
     exec(compile(path.read_text(), path, "exec"), scope)
     cls = optimizer_class(scope["rule"], ["m"], lr=0.1, betas=(0.9, 0.99), decay=None)
+    cls.slots = {"row": "row", "number": "tensor", "joint": "global"}
     with pytest.raises(TypeError) as error:
         cls(random_parameters("cpu"))
     return str(error.value)
@@ -96,8 +108,8 @@ def test_a_mistake_is_named_with_its_line_and_remedy(tmp_path, line):
 
 
 def test_a_mistake_in_a_helper_is_named_there(tmp_path):
-    message = error_of(tmp_path / "mine.py", HEADER, "def helper(x):", "    return x.tanh()", "return w - helper(g)")
-    assert message.endswith("line 3\n    return x.tanh()")
+    message = error_of(tmp_path / "mine.py", HEADER, "def helper(x):", "    return x.sinh()", "return w - helper(g)")
+    assert message.endswith("line 3\n    return x.sinh()")
 
 
 def test_a_value_kept_outside_the_state_is_refused(tmp_path):
@@ -114,6 +126,8 @@ def test_a_rule_with_self_is_refused(tmp_path):
         "no rule": ({"rule": None}, {}, "has no rule"),
         "no comma": ({"moments": "exp_avg"}, {}, "with its comma"),
         "no defaults": ({"hyperparameters": ("lr",)}, {}, "map names to defaults"),
+        "kind": ({"slots": {"rows": "rows"}}, {}, "one of ['row', 'column'"),
+        "global": ({"slots": {"lr": "global"}}, {}, "declares twice"),
         "twice": ({"squares": ("exp_avg",)}, {}, "declares twice"),
         "step": ({"squares": ("step",)}, {}, "mpt keeps by itself"),
         "reserved": ({"hyperparameters": {"maximize": False}}, {}, "mpt keeps by itself"),

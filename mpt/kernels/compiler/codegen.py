@@ -53,7 +53,11 @@ def compile_rule(name: str, traced: Trace) -> Rule:
 
     source = "\n\n".join([prepare.source, *(_walk(key, *walk, streams, coefs) for key, walk in walks.items())])
     kinds = [[(node.op.name, node.op == Op.AXIS_SUM and node.detail) for node in step.nodes] for step in steps]
-    layout = [int(slot.narrowest) for slot in slots], list(map(int, streams.extents.values())), prepare.layout
+    layout = (
+        [(int(slot.narrowest), slot.is_assigned) for slot in slots],
+        list(map(int, streams.extents.values())),
+        prepare.layout,
+    )
     module = _module(
         source,
         digest := _digest(

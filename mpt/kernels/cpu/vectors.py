@@ -192,7 +192,9 @@ def read(address: Vector, element: Any, tile: VectorTile) -> Vector:
     if tile.at.lanes > 1:
         gathered = ir.VectorType(element, tile.lanes)(None)
         for lane in range(tile.lanes):
-            value = builder.load(builder.inttoptr((address + tile.at.pick([lane]) * size).scalar(), element.as_pointer()))
+            value = builder.load(
+                builder.inttoptr((address + tile.at.pick([lane]) * size).scalar(), element.as_pointer())
+            )
             gathered = builder.insert_element(gathered, value, I32(lane))
         return Vector(builder, gathered)
     for line in range(0, tile.lanes * size if tile.ahead else 0, 64):

@@ -131,7 +131,10 @@ def update_pass(spec: UpdateSpec) -> Pass:
     # Each thread works out the header of every block that it has a part of, so longer vectors save instructions.
     # The same goes for finding its row and its column.
     is_long = (spec.headers or spec.rule.has_axes) and not spec.units
-    accesses = {"VECTOR": vector_for(spec.streams) if is_long else VECTOR, "IN_PAIRS": not spec.units and not spec.rule.has_axes}
+    accesses = {
+        "VECTOR": vector_for(spec.streams) if is_long else VECTOR,
+        "IN_PAIRS": not spec.units and not spec.rule.has_axes,
+    }
     kernel = Kernel(_update, f"update_{spec.name}", registers, **accesses, **constants(spec))
     tensors = attrgetter("rows", "owners", "coefs", "status", "factors")
     candidates: tuple[Setting, ...] = CANDIDATES
@@ -140,8 +143,11 @@ def update_pass(spec: UpdateSpec) -> Pass:
     traits = Traits(Limits(registers=registers, shared_bytes=0), Blocks.UNROLLED)
     streams = tuple(spec.streams.items())
     job = Pass(kernel, tensors, candidates, streams, spec.bytes_moved, spec.width, traits)
-    # A rule that keeps its weight seldom stores the master, but that store is in its code too.
-    written = (*spec.written, Row.MASTER) if spec.rule.keeps_weight and Row.MASTER in spec.streams else spec.written
+    # It seldom stores a slot that it only starts, or the master of a weight that it keeps. Its code has those stores.
+    seldom = [
+        Row.STATE + k for k in range(spec.rule.updated) if not spec.rule.slots[k].is_assigned and not spec.emitted
+    ]
+    written = (*spec.written, *seldom, *[Row.MASTER] * (spec.rule.keeps_weight and Row.MASTER in spec.streams))
     return job._replace(headers=spec.headers, rule=spec.rule, read=spec.read, written=written)
 
 
