@@ -1,12 +1,14 @@
-"""Exponentials, logarithms and powers from IEEE arithmetic alone, as shared code.
+"""Exponentials, logarithms, powers, tanh, sigmoid and atan2 from IEEE arithmetic alone, as shared code.
 
 Every library's differ in the last bits, and CPUs have none for vectors. These give the same bits everywhere. For
-fp32 elements, `exp` is within 2 ULPs, `log` within 4, and a power within 3 + 2 |exponent|. Those whose names end in 64
-are for a rule's float64 coefficients; their relative error is within 3 * 2^-52, times 1 + |ln result| for a power.
+fp32 elements, `exp` and `tanh` are within 2 ULPs, `log`, `sigmoid` and `atan2` within 4, and a power within
+3 + 2 |exponent|. Those whose names end in 64 are for a rule's float64 coefficients; their relative error is within
+3 * 2^-52, times 1 + |ln result| for a power.
 """
 
 from mpt.kernels.primitives import (
     INF,
+    Const,
     Lanes,
     Several,
     as_bits,
@@ -24,7 +26,7 @@ SQRT_HALF_BITS, SQRT_HALF_BITS64 = 0x3F3504F3, 0x3FE6A09E667F3BCD
 # 1.5 * 2^23 and 1.5 * 2^52: adding one rounds to a whole number, which lands in the low bits.
 ROUNDER, ROUNDER64 = 12582912.0, 6755399441055744.0
 ROUNDER_BITS, ROUNDER_BITS64 = 0x4B400000, 0x4338000000000000
-LOG2_E, LN_2 = 1.4426950408889634, 0.6931471805599453
+LOG2_E, LN_2, PI = 1.4426950408889634, 0.6931471805599453, 3.141592653589793
 # ln 2 in two parts, the first so short that its product with any exponent is exact.
 LN_2_HIGH, LN_2_LOW = 0.693359375, -2.1219444005469057e-4
 
@@ -117,6 +119,44 @@ def raised(base: Lanes, exponent: Lanes) -> Lanes:
     return with_edges_of_power(base, exponent, of_size, like(base, 2.0**23))
 
 
+def negated_if(condition: Lanes, x: Lanes) -> Lanes:
+    return where(condition, x * -1.0, x)  # Triton's minus subtracts from zero, which loses -0
+
+
+def tanh(x: Lanes) -> Lanes:
+    """1 - 2 / (e^2x + 1) cancels near zero. There it is Lambert's continued fraction, whose rest is below 2^-27."""
+    size, z = magnitude(x), x * x
+    small = size < 0.75
+    numerator = where(small, size * z * (315.0 + 14.0 * z), 2.0)
+    denominator = where(small, 945.0 + z * (420.0 + 15.0 * z), exp(size + size) + 1.0)
+    return negated_if(as_bits(x) < 0, where(small, size, 1.0) - div(numerator, denominator))
+
+
+def sigmoid(x: Lanes) -> Lanes:
+    decay = exp(magnitude(x) * -1.0)  # which cannot overflow
+    return div(where(x < 0.0, decay, 1.0), decay + 1.0)
+
+
+def upper_angle(y: Lanes, x: Lanes, is_left: Lanes, terms: Const) -> Lanes:
+    """atan2(|y|, x). `is_left` is the sign bit of x. Each of the series' `terms` gives two more bits."""
+    steep = magnitude(y) > magnitude(x)
+    short, long = magnitude(where(steep, x, y)), magnitude(where(steep, y, x))
+    slope = where(short == long, where(long == 0.0, long, like(x, 1.0)), div(short, long))  # 0 / 0 and inf / inf too
+    turned = slope > 0.5  # by 45 degrees, so that |t| <= 0.5
+    t, series = where(turned, div(slope - 1.0, slope + 1.0), slope), like(x, 0.0)
+    z = t * t
+    for k in range(terms):  # Taylor's, of (t - arctan t) / t^3
+        series = 1.0 / (2 * (terms - k) + 1) - series * z
+    angle = where(turned, like(x, PI / 4), like(x, 0.0)) + (t - t * z * series)
+    angle = where(steep, PI / 2 - angle, angle)
+    return where(is_left, PI - angle, angle)
+
+
+def atan2(y: Lanes, x: Lanes) -> Lanes:
+    y, x = y * like(x, 1.0), x * like(y, 1.0)  # either may be one value for all lanes
+    return negated_if(as_bits(y) < 0, upper_angle(y, x, as_bits(x) < 0, 10))
+
+
 def exp64(x: Lanes) -> Lanes:
     x = limited(x, like(x, 750.0))
     rounded = x * LOG2_E + ROUNDER64
@@ -143,3 +183,20 @@ def log64(x: Lanes) -> Lanes:
 
 def raised64(base: Lanes, exponent: Lanes) -> Lanes:
     return with_edges_of_power(base, exponent, exp64(exponent * log64(magnitude(base))), like(base, 2.0**52))
+
+
+def tanh64(x: Lanes) -> Lanes:
+    size, z, fraction = magnitude(x), x * x, like(x, 19.0)
+    for k in range(8):  # Lambert's; with |x| < 0.75 the rest is below 2^-60
+        fraction = div(z, fraction) + (17.0 - 2 * k)
+    near_zero, beyond = size - div(size * z, fraction + z), 1.0 - div(like(x, 2.0), exp64(size + size) + 1.0)
+    return negated_if(as_bits64(x) < 0, where(size < 0.75, near_zero, beyond))
+
+
+def sigmoid64(x: Lanes) -> Lanes:
+    decay = exp64(magnitude(x) * -1.0)
+    return div(where(x < 0.0, decay, like(x, 1.0)), decay + 1.0)
+
+
+def atan264(y: Lanes, x: Lanes) -> Lanes:
+    return negated_if(as_bits64(y) < 0, upper_angle(y, x, as_bits64(x) < 0, 24))

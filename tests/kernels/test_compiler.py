@@ -1,9 +1,11 @@
 """A compiled rule computes what its function does, and is compiled once for what it computes."""
 
+import hashlib
 import importlib
 import itertools
 import linecache
 import math
+from typing import ClassVar
 
 import pytest
 import torch
@@ -123,6 +125,85 @@ def test_exp_log_and_powers_of_coefficients_are_float64s(device, backend):
     assert_equal(actual[special], true[special].float())
     bounds = torch.stack([torch.full_like(x, 3), torch.full_like(x, 3), 3 + 3 * true[:, 2].abs().log().abs()], 1)
     assert (actual.abs() / bounds)[~special & (true.abs() > 1e-307)].max() <= 1
+
+
+def saturating(w, g, state, hp, step):
+    state.tanh, state.sigmoid, state.atan2 = w.tanh(), torch.sigmoid(w), torch.atan2(w, g)
+    state.fixed_y, state.fixed_x = hp.fixed.atan2(g), w.atan2(hp.fixed)
+    return w
+
+
+Saturating = optimizer_class(saturating, ("tanh", "sigmoid", "atan2", "fixed_y", "fixed_x"), fixed=1.0)
+
+
+def saturating_inputs(n):
+    """Pairs at the edges, of any size, of like size, and around the places where the formulas change."""
+    generator = torch.Generator().manual_seed(0)
+
+    def uniform(low, high):
+        return torch.empty(2, n).uniform_(low, high, generator=generator)
+
+    signs, edges = uniform(-1, 1).sign(), torch.tensor(list(itertools.product([*EDGES, 0.75], EDGES))).T
+    anywhere = signs * 2 ** uniform(-149, 128)
+    return torch.cat([edges, anywhere, anywhere[0] * uniform(-1, 1), uniform(-2, 2), uniform(-110, 20)], 1)
+
+
+@compiled_back_ends
+@pytest.mark.parametrize("fixed", [-0.0, 0.75])
+def test_tanh_sigmoid_and_atan2_of_elements_keep_their_bounds_and_edges(device, backend, fixed):
+    w, g = saturating_inputs(500 if backend == "emulator" else 200_000)
+    actual, (w, g) = outputs(Saturating, device, w, g, fixed=fixed), (w.double(), g.double())
+    assert_like_torch(actual["tanh"], w.tanh(), 2)
+    assert_like_torch(actual["sigmoid"], w.sigmoid(), 4)
+    assert_like_torch(actual["atan2"], w.atan2(g), 4)
+    assert_like_torch(actual["fixed_y"], torch.full_like(g, fixed).atan2(g), 4)
+    assert_like_torch(actual["fixed_x"], w.atan2(torch.full_like(w, fixed)), 4)
+
+
+def saturating_coefficients(w, g, state, hp, step):
+    state.tanh, state.sigmoid, state.atan2 = state.y.tanh(), state.y.sigmoid(), state.y.atan2(state.x)
+    return w
+
+
+class SaturatingCoefficients(optimizer_class(saturating_coefficients)):
+    slots: ClassVar = dict.fromkeys(("y", "x", "tanh", "sigmoid", "atan2"), "tensor")
+
+
+def saturated_coefficients(device, n):
+    """The operands, and the results by name. Slots of one number are float64, so they carry every bit."""
+    edges = torch.tensor([*EDGES[:7], 5e-324, -1.7e308], dtype=torch.float64)
+    drawn = torch.randn(2, 3, n, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    drawn[:, 1], drawn[:, 2] = 100 * drawn[:, 1], drawn[:, 0].sign() * 10 ** (20 * drawn[:, 2])
+    pairs = torch.cat([torch.cartesian_prod(edges, edges), drawn.flatten(1).T])
+    params = [parameter([0.0], device, grad=0.0) for _ in pairs]
+    opt = SaturatingCoefficients(params, skip_nonfinite=False)
+    opt.step()
+    for p, (y, x) in zip(params, pairs.tolist(), strict=True):
+        opt.state[p]["y"].fill_(y)
+        opt.state[p]["x"].fill_(x)
+    opt.step()
+    return *pairs.T, {key: torch.stack([opt.state[p][key] for p in params]).cpu() for key in Saturating.moments[:3]}
+
+
+@compiled_back_ends
+def test_tanh_sigmoid_and_atan2_of_coefficients_are_float64s(device, backend):
+    y, x, actual = saturated_coefficients(device, 10 if backend == "emulator" else 300)
+    sigmoid = torch.where(y < -700, y.exp(), y.sigmoid())  # torch's is zero where the true one is subnormal
+    for key, true in {"tanh": y.tanh(), "sigmoid": sigmoid, "atan2": y.atan2(x)}.items():
+        torch.testing.assert_close(actual[key], true, rtol=3 * 2.0**-52, atol=0, equal_nan=True)
+        assert torch.equal(actual[key].signbit()[~true.isnan()], true.signbit()[~true.isnan()])
+
+
+def saturating_digest(device="cpu"):
+    """Of the results for elements and for coefficients, with all NaNs made alike."""
+    results = outputs(Saturating, device, *saturating_inputs(500)), saturated_coefficients(device, 10)[2]
+    return hashlib.sha256(repr([x.tolist() for each in results for x in each.values()]).encode()).hexdigest()
+
+
+@pytest.mark.backends("emulator", "cuda")
+def test_tanh_sigmoid_and_atan2_give_the_cpus_bits(device):
+    code = "from tests.kernels.test_compiler import saturating_digest; print(saturating_digest())"
+    assert saturating_digest(device) == python(code, MPT_BACKEND=None)
 
 
 def reducing(w, g, state, hp, step):
