@@ -5,6 +5,7 @@ import linecache
 import os
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -201,7 +202,7 @@ def _check_state(graph: Graph, nodes: list[Node], new: Mapping[str, Node], touch
                 )
 
 
-_LIBRARIES = (os.path.dirname(__file__), os.path.dirname(torch.__file__))
+_LIBRARIES = (f"{Path(__file__).parents[2]}{os.sep}", os.path.dirname(torch.__file__))  # mpt and torch
 
 
 def located(rule: Any, cause: BaseException | None, problem: str) -> TypeError:
