@@ -44,6 +44,8 @@ class Optimizer(FusedOptimizer):
     _positional: ClassVar[tuple[str, ...]] = ()  # the arguments after `params`, if they are not the hyperparameters
     _ranges: ClassVar[dict[str, Range]] = {}
     _own_options: ClassVar[Group] = {}  # further group keys, with their defaults
+    # Groups hold these only if they are not None, since a distributed checkpoint fails on a key that it lacks.
+    _omitted_if_none: ClassVar[tuple[str, ...]] = ("ema_decay",)
     _fixed_options: ClassVar[Group] = {}  # whatever a subclass or a checkpoint says
     _kept_flags: ClassVar[tuple[str, ...]] = ()  # those of `TORCH_FLAGS` that its groups hold
     _required_options: ClassVar[tuple[str, ...]] = ()  # group keys that every checkpoint of this optimizer has
@@ -85,8 +87,7 @@ class Optimizer(FusedOptimizer):
             )
         master_mode(given := known | self._fixed_options | positional | options)
         left_out = declaration.TORCH_FLAGS.keys() - self._kept_flags
-        if given["ema_decay"] is None:  # a distributed checkpoint fails on a key that it lacks
-            left_out.add("ema_decay")
+        left_out |= {key for key in self._omitted_if_none if given[key] is None}
         self.defaults = {key: value for key, value in given.items() if key not in left_out}
         self.defaults |= {"replicated": False, checkpoint.FORMAT_KEY: checkpoint.FORMAT}
         self.defaults |= dict.fromkeys(declaration.globals_of(kind), 0.0)
