@@ -7,6 +7,7 @@ from mpt.casting import cast_model
 from mpt.context.config import MixedPrecisionConfig
 from mpt.context.context import MixedPrecisionContext
 from mpt.context.flat import FlatBuffer
+from mpt.engine.newton_schulz import orthogonalize
 from mpt.gradients import (
     accumulate_,
     are_gradients_exploding,
@@ -96,6 +97,7 @@ __all__ = [
     "clip_grad_value_",
     "global_norm",
     "norms",
+    "orthogonalize",
     "select_dtype",
     "total",
     "unscale_",

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.tensor import Shard
 
@@ -23,6 +24,7 @@ from tests.distributed.helpers import (
     spread,
     whole,
 )
+from tests.distributed.test_checkpoints import load, state_of
 from tests.helpers import BF16, assert_same_bits
 from tests.rules import MUON_VARIANTS, assert_steps_as_on_plain_tensors
 
@@ -102,6 +104,35 @@ def test_matrices_are_sent_only_if_they_are_cut(ranks, kind, dim, is_sent):
     own, expected, calls = step_beside_one_process([(3, 7, 5), (1, 7, 5)], dim, matrices=kind)
     assert_each_went_to_one_rank(own, expected)
     assert any("allreduce" not in str(call) for call in calls) == is_sent
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(("shape", "dim"), [((15, 4), 0), ((15, 4), 1), ((3, 15, 4), 0), ((3, 15, 4), 1)], ids=str)
+def test_a_fused_weight_is_split_by_its_whole_rows(ranks, shape, dim):
+    """With the bits of one process, although the ranks' shares of the rows end within a part."""
+    step_beside_one_process([shape] * 3, dim, split_sizes=(3, 1, 1), matrices="batch")
+
+
+@on_ranks(2)
+def test_a_distributed_checkpoint_holds_the_split_and_the_coefficients(ranks, tmp_path):
+    def start(**options):
+        torch.manual_seed(0)
+        model = nn.ParameterList([spread(torch.randn(15, 4, dtype=BF16), line(), Shard(0))])
+        return model, mpt.Muon(model.parameters(), lr=0.05, **options)
+
+    def step(model, opt):
+        model[0].grad = model[0].detach().square()
+        opt.step()
+        opt.zero_grad()
+
+    saved = start(split_sizes=(3, 1, 1), ns_coefficients=[[3.0, -3.2, 1.2], [2.0, -1.5, 0.5]])
+    resumed = start(split_sizes=(1, 2))
+    step(*saved)
+    dcp.save(state_of(*saved), checkpoint_id=tmp_path)
+    load(*resumed, tmp_path)
+    for each in (saved, resumed):
+        step(*each)
+    assert_same_bits(gathered(resumed[1]), gathered(saved[1]))
 
 
 @on_ranks(2)

@@ -1,5 +1,6 @@
 """`mpt.Muon`. The oracle is torch's on fp32 weights: on bf16 ones without Nesterov, it spoils its own momentum."""
 
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -29,6 +30,7 @@ from tests.helpers import (
     train,
     true_norm,
 )
+from tests.optim.test_orthogonalize import SCHEDULE, in_float64
 from tests.rules import MUON_TOLERANCE, MUON_VARIANTS, assert_steps_as_on_plain_tensors
 
 SHAPES = ((12, 20), (33, 9), (12, 20), (1, 7))
@@ -176,6 +178,69 @@ def test_a_rule_built_on_muons_does_what_it_does_on_plain_tensors(device, kind):
     assert_steps_as_on_plain_tensors(kind(random_parameters(device, FP32, SHAPES), lr=0.1))
 
 
+# Coefficients for each step
+
+
+@host_logic
+def test_each_step_may_have_its_own_coefficients(device):
+    (p,) = random_parameters(device, FP32, [(12, 20)])
+    set_random_grads([p])
+    expected = p.detach().cpu() - in_float64(p.grad.cpu(), SCHEDULE)
+    mpt.Muon([p], lr=1, weight_decay=0, momentum=0, ns_coefficients=SCHEDULE).step()
+    assert (p.cpu() - expected).norm() < MUON_TOLERANCE * in_float64(p.grad.cpu(), SCHEDULE).norm()
+
+
+def test_the_number_of_triples_is_the_default_of_ns_steps():
+    a, b = random_parameters("cpu", BF16, SHAPES[:2])
+    groups = [{"params": [a]}, {"params": [b], "ns_coefficients": torch.tensor(SCHEDULE[:2])}]
+    opt = mpt.Muon(groups, 0.02, 0.1, 0.95, True, SCHEDULE)
+    assert [group["ns_steps"] for group in opt.param_groups] == [3, 2]
+    with pytest.raises(ValueError, match=r"Invalid ns_steps: 5, beside 3 triples.*ns_steps=3"):
+        mpt.Muon([a], ns_coefficients=SCHEDULE, ns_steps=5)
+
+
+# Fused weights
+
+
+@host_logic
+@cases(
+    ("shape", "options", "rows", "exact"),
+    {
+        "rows": ((48, 40), {"split_sizes": (32, 8, 8)}, (32, 8, 8), 3),
+        "proportions": ((48, 6), {"split_sizes": [4, 1, 1]}, (32, 8, 8), 1),
+        "batch": ((2, 24, 6), {"split_sizes": (2, 2, 1, 1), "matrices": "batch"}, (8, 8, 4, 4), 2),
+        "flatten": ((24, 1, 2, 3), {"split_sizes": (2, 1), "matrices": "flatten"}, (16, 8), 1),
+        "adjusted": ((24, 10), {"split_sizes": (2, 1), "adjust_lr_fn": "match_rms_adamw"}, (16, 8), 1),
+    },
+)
+def test_the_parts_of_a_fused_weight_step_as_separate_parameters(device, shape, options, rows, exact):
+    """The first `exact` parts have the largest gain. The others are rounded to bf16 once more."""
+    dim = -2 if options.get("matrices") == "batch" else 0
+    fused, neighbour = (parameter(torch.zeros(shape), device, grad=torch.randn(shape)) for _ in range(2))
+    parts = [parameter(torch.zeros(g.shape), device, grad=g.contiguous()) for g in fused.grad.split(rows, dim)]
+    whole = {**options, "split_sizes": None}
+    groups = [{"params": [neighbour, fused], **options}, {"params": parts, **whole}]
+    mpt.Muon(groups, lr=0.02).step()
+    for k, (found, expected) in enumerate(zip(fused.split(rows, dim), parts, strict=True)):
+        assert expected.any()
+        torch.testing.assert_close(found, expected, rtol=0 if k < exact else 2.0**-8, atol=0)
+
+
+@host_logic
+def test_groups_of_one_shape_keep_their_own_splits_in_backward_too(device):
+    params = random_parameters(device, BF16, [(24, 6)] * 3)
+    splits = [(2, 1), (1, 1, 1), None]
+    alone = [mpt.Muon([p], lr=0.02, split_sizes=split) for p, split in zip(clones(params), splits, strict=True)]
+    opt = mpt.Muon([{"params": [p], "split_sizes": split} for p, split in zip(params, splits, strict=True)], lr=0.02)
+    with opt.in_backward():
+        sum(p.square().sum() for p in params).backward()
+    for p, other in zip(params, alone, strict=True):
+        (twin,) = parameters_of(other)
+        twin.square().sum().backward()
+        other.step()
+        assert_equal(opt.master_weights(p), other.master_weights(twin))
+
+
 # AdamW groups
 
 
@@ -259,6 +324,21 @@ def test_torch_goes_on_from_its_checkpoint(device):
     assert_same_updates(ours, theirs)
 
 
+@pytest.mark.parametrize("way", ["state_dict", "pickle"])
+def test_a_checkpoint_brings_its_split_and_coefficients(way):
+    opt = mpt.Muon(params := random_parameters("cpu", BF16, [(24, 6)]), ns_coefficients=SCHEDULE, split_sizes=(2, 1))
+    train(opt, 0)
+    if way == "pickle":
+        resumed = pickle.loads(pickle.dumps(opt))
+    else:
+        resumed = mpt.Muon(clones(params))
+        assert "split_sizes" not in resumed.state_dict()["param_groups"][0]  # released distributed checkpoints lack it
+        resumed.load_state_dict(through_a_file(opt.state_dict()))
+    for each in (opt, resumed):
+        train(each, 1)
+    assert_same_bits(snapshot(resumed), snapshot(opt))
+
+
 @cases(("saver", "loader"), {"from SGD": (torch.optim.SGD, mpt.Muon), "into SGD": (mpt.Muon, mpt.SGD)})
 def test_sgds_momentum_is_not_taken_for_muons(saver, loader):
     params = random_parameters("cpu", BF16, SHAPES)
@@ -278,6 +358,14 @@ def test_sgds_momentum_is_not_taken_for_muons(saver, loader):
         "steps": ((2, 3), {"ns_steps": 100}, "Invalid ns_steps"),
         "coefficients": ((2, 3), {"ns_coefficients": (1, 2)}, "Invalid ns_coefficients"),
         "nan coefficient": ((2, 3), {"ns_coefficients": (1, 2, NAN)}, "Invalid ns_coefficients"),
+        "short triple": ((2, 3), {"ns_coefficients": [(1, 2, 3), (1, 2)]}, "Invalid ns_coefficients"),
+        "too few triples": ((2, 3), {"ns_coefficients": SCHEDULE, "ns_steps": 4}, "Invalid ns_steps: 4, beside 3"),
+        "split of other rows": ((10, 3), {"split_sizes": (4, 1, 1)}, "'w' has 10 rows.* add up to 6"),
+        "split of the columns": ((2, 3), {"split_sizes": (2, 1)}, "'w' has 2 rows"),
+        "empty part": ((2, 3), {"split_sizes": (2, 0)}, "Invalid split_sizes"),
+        "no parts": ((2, 3), {"split_sizes": ()}, "Invalid split_sizes"),
+        "fractions": ((2, 3), {"split_sizes": (0.5, 0.5)}, "Invalid split_sizes"),
+        "one number": ((2, 3), {"split_sizes": 2}, "Invalid split_sizes"),
         "adjustment": ((2, 3), {"adjust_lr_fn": "rms"}, "Invalid adjust_lr_fn"),
         "eps": ((2, 3), {"eps": -1}, "Invalid eps"),
         "momentum": ((2, 3), {"momentum": -1}, "Invalid momentum"),

@@ -2,7 +2,9 @@
 
 from typing import Any, ClassVar
 
-from mpt.engine.newton_schulz import NewtonSchulz
+from torch.optim.optimizer import ParamsT
+
+from mpt.engine.newton_schulz import COEFFICIENTS, EPS, STEPS, NewtonSchulz, count_of_triples
 from mpt.engine.settings import GroupSettings
 from mpt.kernels.compiler.tracers import with_gain
 from mpt.optim.groups import Group, GroupSpec
@@ -20,12 +22,19 @@ def _with_cycled_beta(group: Group) -> Group:
     return {**group, "betas": (group["momentum"], group["betas"][1])} if _cycles_beta(group) else group
 
 
+def _implied_steps(options: Group) -> Group:
+    """One triple of coefficients for each step says how many steps there are, unless the options do."""
+    count = count_of_triples(options.get("ns_coefficients"))
+    return {"ns_steps": count} if count and "ns_steps" not in options else {}
+
+
 class Muon(Optimizer):
     """`torch.optim.Muon` with fp32 masters, clipping and skipping; see docs/muon.md.
 
     b = lerp(b, g, 1 - momentum);  w = w * (1 - lr * weight_decay) - lr' * NewtonSchulz(lerp(g, b, momentum) or b)
 
     A group with `use_muon=False` is AdamW. A parameter of more than two dimensions needs `matrices` in its group.
+    With `split_sizes`, the rows of a fused weight are separate matrices.
     """
 
     hyperparameters: ClassVar = {"lr": 1e-3, "weight_decay": 0.1, "momentum": 0.95, "nesterov": True}
@@ -45,9 +54,22 @@ class Muon(Optimizer):
         "momentum": Range("momentum"),
         "nesterov": LIVE_FLAG,
     }
-    _own_options: ClassVar = {**NewtonSchulz._field_defaults, "use_muon": True}
+    _own_options: ClassVar = {
+        "ns_coefficients": COEFFICIENTS,
+        "eps": EPS,
+        "ns_steps": STEPS,
+        "adjust_lr_fn": None,
+        "matrices": None,
+        "use_muon": True,
+        "split_sizes": None,
+    }
+    _omitted_if_none = (*Optimizer._omitted_if_none, "split_sizes")
     _required_options = ("lr", "momentum", "ns_steps")
     _lazy_buffers = ("momentum_buffer",)
+
+    def __init__(self, params: ParamsT, *values: Any, **options: Any) -> None:
+        implied = _implied_steps(dict(zip(self._positional, values, strict=False)) | options)
+        super().__init__(params, *values, **options, **implied)
 
     def _read_group(self, group: Group, check: bool = True) -> tuple[GroupSpec, GroupSettings]:
         group = {**self.defaults, **group}
@@ -62,8 +84,9 @@ class Muon(Optimizer):
         return spec, settings
 
     def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict) and not param_group.get("use_muon", True):
-            for key in ("betas", "eps"):
+        if isinstance(param_group, dict):
+            param_group.update(_implied_steps(param_group))
+            for key in () if param_group.get("use_muon", True) else ("betas", "eps"):
                 param_group.setdefault(key, AdamW.hyperparameters[key])
         super().add_param_group(param_group)
 
