@@ -87,6 +87,12 @@ class _Walk(NamedTuple):
         return table
 
 
+def reads_for_sums(shape: torch.Size, sums: AxisPass) -> int:
+    """How often the pass reads its operands, for a contiguous parameter."""
+    walked = torch.empty(sums.domain.shape(shape), device="meta")
+    return len(_Walk.for_sums((walked.shape, walked.stride()), sums.dims))
+
+
 class _Room(NamedTuple):
     """Of one of a tensor's values in the scratch. Partial sums follow each other, and are added to the first."""
 
