@@ -195,7 +195,7 @@ def plan(rehearsal: bool, scratch: Path) -> list[Stage]:
     # What is tuned while several processes share the GPU must not reach the user's cache.
     sharing = {"XDG_CACHE_HOME": str(scratch), "OMP_NUM_THREADS": "1"}
     return [
-        Stage("machine", 40, ["-c", _PROBE, FILE, device], json.loads, required=True),
+        Stage("machine", 30, ["-c", _PROBE, FILE, device], json.loads, required=True),
         Stage("behaviour suite", 150, arguments_for_pytest(*suite, parallel=True), read_outcomes, sharing),
         Stage("GPU-only tests", 80, arguments_for_pytest(*gpu_only), read_outcomes),
         Stage("2^31 elements", 25, arguments_for_pytest(*huge), read_outcomes),
@@ -203,8 +203,9 @@ def plan(rehearsal: bool, scratch: Path) -> list[Stage]:
         bench("gpt2-small"),
         bench("gpt2-medium"),
         replace(bench("8x16777216", "startup", read_startup), name="first step"),
-        modes("host and recipes", 45, "host", "in-backward", "muon", "tiny-layers"),
-        modes("formats", 75, "bf16", "fp16", "fp32"),
+        modes("host and recipes", 40, "host", "in-backward", "muon", "tiny-layers"),
+        modes("optimizers", 40, "adafactor", "schedule-free", "prodigy"),
+        modes("formats", 55, "bf16", "fp16", "fp32"),
     ]
 
 

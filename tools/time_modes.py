@@ -1,12 +1,13 @@
 """Times what `mpt bench` leaves out, on a GPU if there is one: `python -m tools.time_modes`.
 
 The tables are AdamW in every format of master and moments, for each dtype of the weights; the host's time for a step;
-`in_backward()`; Muon; and what DTensors and `in_backward()` cost the host on many tiny layers. The contenders of one
-table are checked against each other and timed in turn.
+`in_backward()`; Muon; Adafactor, schedule-free AdamW and Prodigy; and what DTensors and `in_backward()` cost the host
+on many tiny layers. The contenders of one table are checked against each other and timed in turn.
 """
 
 import argparse
 import gc
+import math
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -21,7 +22,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import mpt
-from mpt.bench import bandwidth, cases, recipes, timing, workloads
+from mpt.bench import agreement, bandwidth, cases, planning, recipes, timing, workloads
+from mpt.bench.optimizers import is_hidden_matrix
 from mpt.bench.results import BANDWIDTH, Result, write_json
 from mpt.bench.workloads import Problem, Workload
 from mpt.reporting.environment import describe_device, environment
@@ -30,8 +32,8 @@ from tools.time_rules import check_agreement, warm_up
 
 TINY = Workload("tiny", ((48, 16), (48,), (16, 64), (16,)))
 TINY_LAYERS = Workload("tiny-layers", ((8, 8),) * 291)  # as many tensors as an 8B Llama has
-# For each dtype of the weights: the masters that it can have, each with the bytes of a weight and its master.
-MASTERS = {"bf16": {"split": 4, "fp32": 6, "none": 2}, "fp16": {"fp32": 6, "none": 2}, "fp32": {"auto": 4}}
+# For each dtype of the weights: the masters that it can have.
+MASTERS = {"bf16": ("split", "fp32", "none"), "fp16": ("fp32", "none"), "fp32": ("auto",)}
 MOMENTS = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
 
 Trials = Mapping[tuple[str, str], timing.Trial]  # by case and recipe
@@ -46,13 +48,13 @@ def timed(problem: Problem, trials: Trials, repeats: int, clock: torch.device | 
 def formats(dtype: str, problem: Problem, repeats: int) -> list[Result]:
     problem = replace(problem, dtype_name=dtype)
     contenders, moved = {}, {}
-    for master, weight_bytes in MASTERS[dtype].items():
+    for master in MASTERS[dtype]:
         for moments, state_dtype in MOMENTS.items():
             name = f"mpt-master-{master}-moments-{moments}"
             options = {"master": master, "state_dtype": state_dtype}
-            kind = recipes.configured(name, problem.algorithm, {dtype: weight_bytes}, **options)
+            kind = recipes.configured(name, [dtype], **options)
             contenders[name] = kind(problem, problem.weights())
-            moved[name] = round(kind.bytes_moved[dtype] * problem.workload.parameters)
+            moved[name] = kind.total_moved(problem)
     trials = {("formats", name): trial for name, trial in warm_up(contenders).items()}
     check_agreement(dtype, contenders)
     if bandwidth.applies(problem):
@@ -113,13 +115,25 @@ def in_backward(problem: Problem, repeats: int) -> list[Result]:
 
 
 def muon(problem: Problem, repeats: int) -> list[Result]:
-    # The limit leaves out a table of tokens, which Muon is not meant for.
-    shapes = tuple(shape for shape in problem.workload.shapes if len(shape) == 2 and max(shape) < 2**15)
+    shapes = tuple(filter(is_hidden_matrix, problem.workload.shapes))
     problem = replace(problem, workload=Workload(f"{problem.workload.name}-matrices", shapes))
     contenders = {"mpt": Ours(problem, mpt.Muon), "stock": stock(problem, torch.optim.Muon)}
     trials = {("muon", name): trial for name, trial in warm_up(contenders).items()}
     check_agreement("muon", contenders)
     return timed(problem, trials, repeats)
+
+
+def beside_stock(optimizer: str, problem: Problem, repeats: int) -> list[Result]:
+    """The step of `mpt bench --optimizer`. mpt runs alone where its namesake is not installed."""
+    problem = replace(problem, optimizer=optimizer)
+    plan, gradients = planning.plan(problem, ["step"], ["stock"], math.inf), cases.Gradients(problem)
+    for name, reason in plan.left_out.items():
+        print(f"{optimizer}: {name} was left out: {reason}", file=sys.stderr)
+    contenders = [kind(problem, problem.weights()) for kind in plan.groups[0]]
+    agreement.check(contenders, gradients)
+    trials = {(optimizer, recipe.name): cases.trial("step", recipe, gradients) for recipe in contenders}
+    both = zip(timed(problem, trials, repeats), contenders, strict=True)
+    return [replace(result, bytes_moved=recipe.total_moved(problem)) for result, recipe in both]
 
 
 class TinyLayers:
@@ -185,6 +199,7 @@ TABLES: dict[str, Callable[[Problem, int], list[Result]]] = {
     "host": host,
     "in-backward": in_backward,
     "muon": muon,
+    **{name: partial(beside_stock, name) for name in ("adafactor", "schedule-free", "prodigy")},
     "tiny-layers": tiny_layers,
 }
 

@@ -12,24 +12,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 import mpt
 from mpt.bench import recipes, workloads
+from mpt.bench.stock_muon import Fp32Products
 from mpt.bench.workloads import MAX_GRAD_NORM, Problem, Workload
 from tools.time_rules import contest
 
 # The hidden matrices of a GPT of width 128 with 4 layers. Where bf16 products are emulated, torch needs seconds for it.
 MATRICES = Workload("matrices", ((384, 128), (128, 128), (512, 128), (128, 512)) * 4)
-
-
-class Fp32Products(TorchFunctionMode):
-    """Computes matrix products in fp32 and rounds them, as mpt's Muon does on a CPU without bf16 products."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ in ("matmul", "__matmul__", "addmm"):
-            return func(*(arg.float() for arg in args), **(kwargs or {})).to(args[0].dtype)
-        return func(*args, **(kwargs or {}))
 
 
 class MuonWithFp32Products(torch.optim.Muon):

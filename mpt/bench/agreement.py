@@ -38,18 +38,22 @@ def advance(recipe: Recipe, gradients: cases.Gradients) -> None:
 def compare(first: Recipe, other: Recipe) -> None:
     problem = first.problem
     ulp = torch.finfo(problem.dtype)
-    master_tolerance = max(problem.algorithm.tolerance * LEARNING_RATE, 0.0 if other.exact else _INEXACT_TOLERANCE)
-    weight_tolerance = master_tolerance + ulp.eps * ulp.smallest_normal
     for i in range(len(problem.workload.shapes)):
+        algorithm = problem.algorithm_for(i)
+        master_tolerance = max(algorithm.tolerance * LEARNING_RATE, 0.0 if other.exact else _INEXACT_TOLERANCE)
+        weight_tolerance = master_tolerance + ulp.eps * ulp.smallest_normal
         comparisons: list[tuple[str, Tensor, Tensor, float, float]] = [
             ("master", first.master(i), other.master(i), 0.0, master_tolerance),
             ("weight", first.weights[i].detach(), other.weights[i].detach(), ulp.eps, weight_tolerance),
         ]
-        if problem.algorithm.moments:
+        if algorithm.moments:
             moments = [recipe.first_moment(i) for recipe in (first, other)]
-            if problem.algorithm.moments[0] in problem.algorithm.ours.squares:
+            if algorithm.moments[0] not in algorithm.ours.moments:  # it is made of squares
                 moments = [moment.float().sqrt() for moment in moments]
             comparisons.append(("first moment", moments[0], moments[1], _MOMENT_TOLERANCE, 0.0))
+        for key in algorithm.estimates if i == 0 else ():
+            values = [torch.tensor([float(recipe.optimizer.param_groups[0][key])]) for recipe in (first, other)]
+            comparisons.append((f"estimate {key}", values[0], values[1], _MOMENT_TOLERANCE, 0.0))
         for what, ours, theirs, rtol, atol in comparisons:
             if not all(_close(a.float(), b.float(), rtol, atol) for a, b in pieces(ours, theirs)):
                 raise CheckFailed(

@@ -28,13 +28,12 @@ _CONTAINERS = (("/sys/fs/cgroup", "memory.max", "anon"), ("/sys/fs/cgroup/memory
 def needed(problem: Problem, recipes: Sequence[type[Recipe]], *, functions: bool = False) -> int:
     """The bytes that it takes to time these recipes, and perhaps the gradient functions, in the same rounds."""
     workload, itemsize = problem.workload, problem.dtype.itemsize
-    each = sum(recipe.resident_bytes(problem) for recipe in recipes)
-    if functions:
-        each += _FUNCTION_COPIES * itemsize
+    each = _FUNCTION_COPIES * itemsize if functions else 0
     # The shared gradients; the first weights, or a second set of gradients while they move; and a step's temporaries.
     each += 2 * itemsize + max([0, *(recipe.temporary_bytes for recipe in recipes)])
     return (
         each * workload.parameters
+        + sum(recipe.resident_bytes(problem) for recipe in recipes)
         + _CHECK_BYTES * max(map(math.prod, workload.shapes))
         + _BYTES_A_TENSOR * len(workload.shapes) * (len(recipes) + int(functions))
         + bandwidth.bytes_held(problem)

@@ -37,8 +37,9 @@ def measure(problem: Problem, names: Sequence[str]) -> list[Result]:
 
 def _measure_recipe(name: str, gradients: cases.Gradients) -> list[Result]:
     problem = gradients.problem
-    # Imports and compilation allocate too, so a small problem goes first.
-    _after_one_step(name, cases.Gradients(replace(problem, workload=workloads.find("2x64"))))
+    # Imports and compilation allocate too, so a small problem with the same kernels goes first.
+    shapes = dict.fromkeys(tuple(min(length, 64) for length in shape) for shape in problem.workload.shapes)
+    _after_one_step(name, cases.Gradients(replace(problem, workload=workloads.Workload("small", tuple(shapes)))))
     with track(problem.device) as resident:
         recipe = _after_one_step(name, gradients)
     trial = cases.trial("step", recipe, gradients)

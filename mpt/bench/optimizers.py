@@ -1,7 +1,9 @@
 """The built-in optimizers that can be benchmarked, each with its settings and the optimizer of its stock recipe."""
 
+import contextlib
+import io
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -9,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 import mpt
+from mpt.bench.stock_muon import MuonWithAdamW
+from mpt.kernels.slots import Extent
 
 # Every optimizer's settings make a step move a weight by about this much, so that the same checks suit them all.
 LEARNING_RATE = 1e-3
@@ -28,14 +32,29 @@ class Algorithm(NamedTuple):
     title: str
     ours: type[mpt.Optimizer]
     options: Callable[[int], dict[str, Any]]  # from the number of parameters
-    moments: tuple[str, ...]
+    moments: tuple[str, ...]  # the check of agreement compares the first
     stock: Callable[..., torch.optim.Optimizer]
     stock_bytes: int
     foreach_bytes: int | None  # of torch's foreach form, if there is one
     tolerance: float = _TIGHT
     stock_temporary_bytes: int = 0
     stock_package: str | None = None
-    reduces: bool = False  # whether mpt first reads all that the update reads, for the rule's norms
+    foreach_on_gpu: bool = False  # whether `stock` is told to use foreach on a GPU, and its faster loop on a CPU
+    stock_axis_bytes: Mapping[Extent, int] = {}  # further bytes for each row, column and matrix
+    estimates: tuple[str, ...] = ()  # group keys that the optimizer works out, which are compared too
+    takes: Callable[[Sequence[int]], bool] = lambda shape: True
+    others: "Algorithm | None" = None  # what it amounts to for the shapes that it does not take
+    others_group: Mapping[str, Any] = {}  # their options, if they need a group of their own
+
+    def of(self, shape: Sequence[int]) -> "Algorithm":
+        return self.others if self.others and not self.takes(shape) else self
+
+    def groups(self, params: Sequence[torch.Tensor]) -> list[Any]:
+        """The first argument of `ours` and of `stock`."""
+        if not self.others_group:
+            return list(params)
+        taken, rest = ([p for p in params if self.takes(p.shape) == wanted] for wanted in (True, False))
+        return [{"params": taken}, {"params": rest, **self.others_group}] if rest else [{"params": taken}]
 
 
 def _timm(name: str, params: Any, **options: Any) -> torch.optim.Optimizer:
@@ -45,6 +64,22 @@ def _timm(name: str, params: Any, **options: Any) -> torch.optim.Optimizer:
 def _timm_lamb(params: Any, **options: Any) -> torch.optim.Optimizer:
     """The recipe has already clipped. Foreach makes fewer passes than the loop, so it is faster on a CPU too."""
     return _timm("Lamb", [{"params": params, "foreach": True}], max_grad_norm=None, **options)
+
+
+def _schedule_free(params: Any, **options: Any) -> torch.optim.Optimizer:
+    optimizer = import_module("schedulefree").AdamWScheduleFree(params, **options)
+    optimizer.train()
+    return optimizer
+
+
+def _prodigy(params: Any, **options: Any) -> torch.optim.Optimizer:
+    with contextlib.redirect_stdout(io.StringIO()):  # it announces its weight decay
+        return import_module("prodigyopt").Prodigy(params, **options)
+
+
+def is_hidden_matrix(shape: Sequence[int]) -> bool:
+    """The limit leaves out a table of tokens, which Muon is not meant for."""
+    return len(shape) == 2 and max(shape) < 30_000
 
 
 def _sgd(title: str, moments: tuple[str, ...], stock_bytes: int, foreach_bytes: int, **more: Any) -> Algorithm:
@@ -57,9 +92,23 @@ def _sgd(title: str, moments: tuple[str, ...], stock_bytes: int, foreach_bytes: 
 
 
 _ADAMS = ("exp_avg", "exp_avg_sq")
+_ADAMW = Algorithm("AdamW", mpt.AdamW, lambda _: ADAMW, _ADAMS, partial(torch.optim.AdamW, fused=True), 28, 80)
+_UNFACTORED = Algorithm(
+    "Adafactor",
+    mpt.Adafactor,
+    # A step is relative to the weights, about 0.02. The decay is large enough to show beyond the tolerance.
+    lambda _: {"lr": LEARNING_RATE / 0.02, "weight_decay": 0.5},
+    ("variance",),
+    torch.optim.Adafactor,
+    stock_bytes=84,
+    foreach_bytes=92,
+    tolerance=_LOOSE,
+    stock_temporary_bytes=4,
+    foreach_on_gpu=True,
+)
 # Adam, SGD and RMSprop have no decay: theirs is added to the gradient, and would hide a missing clip.
 OPTIMIZERS = {
-    DEFAULT: Algorithm("AdamW", mpt.AdamW, lambda _: ADAMW, _ADAMS, partial(torch.optim.AdamW, fused=True), 28, 80),
+    DEFAULT: _ADAMW,
     "adam": Algorithm(
         "Adam", mpt.Adam, lambda _: {"lr": LEARNING_RATE}, _ADAMS, partial(torch.optim.Adam, fused=True), 28, 72
     ),
@@ -87,7 +136,6 @@ OPTIMIZERS = {
         tolerance=_LOOSE,
         stock_temporary_bytes=8,
         stock_package="timm",
-        reduces=True,
     ),
     "rmsprop": Algorithm(
         "RMSprop",
@@ -98,5 +146,52 @@ OPTIMIZERS = {
         stock_bytes=52,
         foreach_bytes=52,
         stock_temporary_bytes=4,
+    ),
+    "adafactor": _UNFACTORED._replace(
+        moments=("row_var", "col_var"),
+        stock_bytes=76,
+        foreach_bytes=84,
+        stock_axis_bytes={Extent.ROW: 40, Extent.COLUMN: 36, Extent.MATRIX: 16},
+        takes=lambda shape: len(shape) >= 2,
+        others=_UNFACTORED,
+    ),
+    "schedule-free": Algorithm(
+        "Schedule-free AdamW",
+        mpt.AdamWScheduleFree,
+        lambda _: ADAMW,
+        ("exp_avg_sq",),
+        _schedule_free,
+        stock_bytes=104,
+        foreach_bytes=None,
+        stock_temporary_bytes=4,
+        stock_package="schedulefree",
+        foreach_on_gpu=True,
+    ),
+    "prodigy": Algorithm(
+        "Prodigy",
+        mpt.Prodigy,
+        # Its first steps are 3 to 4 times d0. The same gradients on every step would make d grow without end, so
+        # growth_rate keeps its first estimate. The first root is a thirtieth of the gradient, hence the small eps.
+        lambda _: {"d0": LEARNING_RATE / 4, "growth_rate": 1.0, "eps": 1e-10, "weight_decay": 0.1},
+        _ADAMS,
+        _prodigy,
+        stock_bytes=132,
+        foreach_bytes=None,
+        stock_package="prodigyopt",
+        estimates=("d",),
+    ),
+    "muon": Algorithm(
+        "Muon",
+        mpt.Muon,
+        # Newton-Schulz rounds to bf16, hence the tolerance. The decay is large enough to show beyond it.
+        lambda _: {"lr": LEARNING_RATE, "adjust_lr_fn": "match_rms_adamw", "weight_decay": 20.0},
+        ("momentum_buffer",),
+        MuonWithAdamW,
+        stock_bytes=48,  # without Newton-Schulz, as mpt's count is
+        foreach_bytes=None,
+        tolerance=_LOOSE,
+        takes=is_hidden_matrix,
+        others=_ADAMW,
+        others_group={"use_muon": False, **ADAMW},
     ),
 }

@@ -9,19 +9,20 @@ from torch import Tensor, nn
 from mpt.bench.compiled import Compiled
 from mpt.bench.cpu_adam import CpuAdam
 from mpt.bench.optimizers import ADAMW, DEFAULT, OPTIMIZERS
-from mpt.bench.recipes import EIGHT_BIT_ON_REQUEST, Recipe, Stock, master_recipe_bytes, variant
+from mpt.bench.recipes import EIGHT_BIT_ON_REQUEST, Recipe, Stock
 from mpt.bench.workloads import MAX_GRAD_NORM, Problem
-
-_ADAMW = OPTIMIZERS[DEFAULT]
 
 
 class Foreach(Stock):
     """The stock recipe with torch's default on a GPU: one multi-tensor pass for each operation."""
 
     name = "foreach"
-    bytes_moved: ClassVar = master_recipe_bytes(_ADAMW.foreach_bytes or 0)
     temporary_bytes = 4
     on_request_on_cpu = "it is torch's default only on a GPU, and slow on a CPU"
+
+    @classmethod
+    def is_foreach(cls, problem: Problem) -> bool:
+        return True
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         return getattr(torch.optim, self.problem.algorithm.ours.__name__)(
@@ -43,7 +44,6 @@ class Apex(Stock):
     """The stock recipe with apex's `FusedAdam`."""
 
     name = package = "apex"
-    bytes_moved: ClassVar = master_recipe_bytes(_ADAMW.stock_bytes)
     needs_gpu = True
 
     def make_optimizer(self) -> torch.optim.Optimizer:
@@ -54,7 +54,6 @@ class DeepSpeed(Stock):
     """The stock recipe with DeepSpeed's `FusedAdam`; on a CPU, `CpuAdam`. Either may build an extension at first."""
 
     name = package = "deepspeed"
-    bytes_moved: ClassVar = master_recipe_bytes(_ADAMW.stock_bytes)
 
     def __new__(cls, problem: Problem, weights: list[nn.Parameter]) -> Any:
         return CpuAdam(problem, weights) if problem.device.type == "cpu" else super().__new__(cls)
@@ -121,7 +120,7 @@ class EightBit(Direct):
 
     @classmethod
     def resident_bytes(cls, problem: Problem) -> int:
-        return 2 * problem.dtype.itemsize + 3
+        return (2 * problem.dtype.itemsize + 3) * problem.workload.parameters
 
 
 class BitsAndBytes(EightBit):
@@ -165,5 +164,4 @@ def of(optimizer: str) -> dict[str, type[Recipe]]:
     """The peers for an optimizer. Only `Foreach` works for others than AdamW."""
     if optimizer == DEFAULT:
         return PEERS
-    step = OPTIMIZERS[optimizer].foreach_bytes
-    return {Foreach.name: variant(Foreach, bytes_moved=master_recipe_bytes(step))} if step else {}
+    return {Foreach.name: Foreach} if OPTIMIZERS[optimizer].foreach_bytes else {}

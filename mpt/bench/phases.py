@@ -1,17 +1,21 @@
-"""The kernels of mpt's step as timed cases, each alone."""
+"""The kernels of mpt's step as timed cases, each alone.
+
+"reduce" is all that a rule's sums take before the update. Muon's "update" includes Newton-Schulz, since they alternate.
+"""
 
 from mpt.bench import cases
 from mpt.bench.recipes import Mpt, Recipe
 from mpt.bench.timing import Trial
-from mpt.bench.workloads import Problem
 from mpt.kernels.launches import Launch, Queue, observed
 
 KERNELS = ("measure", "decide", "update")
 ALL_KERNELS = ("measure", "decide", "reduce", "update")
 
 
-def of(problem: Problem) -> tuple[str, ...]:
-    return ALL_KERNELS if problem.algorithm.reduces else KERNELS
+def bytes_moved(recipe: Mpt) -> dict[str, int | None]:
+    """For each of its kernels. `decide` touches only tables, so it has no count."""
+    moved = recipe.moved_by_phase(recipe.problem)
+    return {kernel: moved.get(kernel) for kernel in (ALL_KERNELS if "reduce" in moved else KERNELS)}
 
 
 def trial(kernel: str, recipe: Recipe, gradients: cases.Gradients) -> Trial:
@@ -20,29 +24,26 @@ def trial(kernel: str, recipe: Recipe, gradients: cases.Gradients) -> Trial:
     queues: dict[str, Queue] = {}
 
     def prepare() -> None:
-        held_back: dict[str, list[Launch]] = {name: [] for name in ALL_KERNELS}
-
-        def hold_back(launch: Launch) -> None:
-            if held_back["reduce"] and not held_back["update"] and launch.stage != "update":
-                held_back["reduce"].append(launch)  # it turns the sums into the update's coefficients
-            elif launch.stage in held_back:
-                held_back[launch.stage].append(launch)
-            else:
-                launch.run()
-
+        held_back: list[Launch] = []
         step.prepare()
-        with observed(hold_back):
+        with observed(lambda launch: launch.run() if launch.stage == "update_scale" else held_back.append(launch)):
             step.run()
-        queues.update({name: Queue(launches) for name, launches in held_back.items()})
+        queues.update(zip(ALL_KERNELS, map(Queue, _split(held_back)), strict=True))
         for name in ALL_KERNELS[: ALL_KERNELS.index(kernel)]:
             queues[name].run()
 
     return Trial(prepare, lambda: queues[kernel].run())
 
 
-def bytes_moved(kernel: str, recipe: Mpt) -> int | None:
-    """`decide` touches only tables, so it has no count."""
-    problem = recipe.problem
-    each = {"reduce": recipe.bytes_reduced[problem.dtype_name], "measure": problem.dtype.itemsize}
-    each["update"] = recipe.bytes_moved[problem.dtype_name] - sum(each.values())
-    return round(each[kernel] * problem.workload.parameters) if kernel in each else None
+def _split(launches: list[Launch]) -> list[list[Launch]]:
+    """Cuts a step into `ALL_KERNELS`, and keeps its order."""
+    stages = [launch.stage for launch in launches]
+
+    def after_last(stage: str, before: int) -> int:
+        return max((index + 1 for index in range(before) if stages[index] == stage), default=0)
+
+    first_pass = next(index for index, stage in enumerate(stages) if stage in ("reduce", "update"))
+    decide, reduce = after_last("measure", first_pass), after_last("decide", first_pass)
+    last_sum = after_last("reduce", len(stages))
+    update = stages.index("update", last_sum) if last_sum else reduce
+    return [launches[:decide], launches[decide:reduce], launches[reduce:update], launches[update:]]

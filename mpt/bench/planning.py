@@ -35,6 +35,11 @@ def known(optimizer: str = DEFAULT) -> dict[str, type[Recipe]]:
 
 def plan(problem: Problem, case_names: Sequence[str], chosen: Sequence[str] | None, room: float) -> BenchPlan:
     """`chosen` is the argument of `--recipe`, and `room` the bytes of memory that are available."""
+    if problem.algorithm.others_group and not any(map(problem.algorithm.takes, problem.workload.shapes)):
+        raise UsageError(
+            f"{problem.workload.name} has no matrix for {problem.optimizer}; "
+            "choose a model as the --workload, and leave out the case sweep"
+        )
     offered = known(problem.optimizer)
     wanted = [r for name, r in offered.items() if not chosen or ALL in chosen or name in ("mpt", *chosen)]
     # timm has the only peer of some functions.
@@ -73,7 +78,7 @@ def _obstacle(recipe: type[Recipe], problem: Problem, requested: bool) -> str | 
         return f"{'it' if recipe.package == recipe.name else recipe.package} is not installed"
     if recipe.needs_gpu and problem.device.type != "cuda":
         return "it runs only on a GPU"
-    if problem.dtype_name not in recipe.bytes_moved:
+    if problem.dtype_name not in recipe.dtypes():
         return f"it does not apply to {problem.dtype_name}"
     reason = recipe.on_request or (problem.device.type == "cpu" and recipe.on_request_on_cpu)
     if reason and not requested:

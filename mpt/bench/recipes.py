@@ -1,31 +1,32 @@
 """The contenders: one optimizer step with global-norm clipping, by mpt and by stock PyTorch."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 import mpt
+from mpt.bench import counts
 from mpt.bench.optimizers import DEFAULT, OPTIMIZERS, Algorithm
 from mpt.bench.workloads import DTYPES, MAX_GRAD_NORM, Problem
-from mpt.kernels.tables import BLOCK
+from mpt.kernels.slots import Extent
 
 # The benchmark's gradients are scaled once, so the scale must never grow.
 _NEVER = 2**30
 EIGHT_BIT_ON_REQUEST = "the 8-bit recipes lengthen a run"
-# For each parameter. In 8 bits, each block has a 16-bit header.
-_MOMENT_BYTES = {torch.float32: 4, torch.bfloat16: 2, torch.int8: 1 + 2 / BLOCK}
+# Bytes moved for each parameter: 12 for the clip, 12 for the two copies, and 8 to unscale.
+_AROUND_STOCK_STEP = {"bf16": 24, "fp16": 32, "fp32": 12}
 
 
 class Recipe(ABC):
     """One way to take the step, on weights of its own."""
 
     name: ClassVar[str]
-    # What the step reads and writes for each parameter, in each dtype that it can run in.
-    bytes_moved: ClassVar[dict[str, float]]
+    # What the step reads and writes for each parameter, in each dtype that it can run in; unless it has its own count.
+    bytes_moved: ClassVar[dict[str, float]] = {}
     less_work: ClassVar[dict[str, str]] = {}  # by dtype, the work of mpt's default step that it leaves out
     exact: ClassVar[bool] = True  # else it agrees with mpt only to bf16's rounding
     temporary_bytes: ClassVar[int] = 0  # at most, for each parameter
@@ -41,9 +42,19 @@ class Recipe(ABC):
         self.scaler: Any = None
 
     @classmethod
+    def dtypes(cls) -> Collection[str]:
+        """Those that it can run in."""
+        return cls.bytes_moved or DTYPES
+
+    @classmethod
+    def total_moved(cls, problem: Problem) -> int:
+        """The bytes that one step reads and writes."""
+        return round(cls.bytes_moved[problem.dtype_name] * problem.workload.parameters)
+
+    @classmethod
     def resident_bytes(cls, problem: Problem) -> int:
-        """The most bytes that it keeps for each parameter, including weight and gradient."""
-        return 8 + 4 * len(problem.algorithm.moments)
+        """The most bytes that it keeps, including weights and gradients. By default, as many as mpt in fp32."""
+        return counts.held(replace(problem, dtype_name="fp32"))
 
     def tensors(self) -> Iterator[Tensor]:
         """All tensors that it keeps between steps. Some may share their memory."""
@@ -56,7 +67,8 @@ class Recipe(ABC):
         values = [value for state in self.optimizer.state.values() for value in state.values()]
         # A quantized moment is an object with tensors in it.
         values += [part for value in values for part in getattr(value, "__dict__", {}).values()]
-        tensors = filter(torch.is_tensor, (*self.optimizer.param_groups[0]["params"], *values))
+        params = [param for group in self.optimizer.param_groups for param in group["params"]]
+        tensors = filter(torch.is_tensor, (*params, *values))
         return [tensor for tensor in tensors if tensor.nbytes]  # mpt's 8-bit moments have theirs under other keys
 
     def begin_iteration(self) -> None:
@@ -89,20 +101,32 @@ class Mpt(Recipe):
     """mpt's optimizer with `max_grad_norm`, and `mpt.LossScaler` in fp16."""
 
     name = "mpt"
-    bytes_reduced: ClassVar[dict[str, float]]  # the part of `bytes_moved` that is read for the rule's reductions
-    bytes_held: ClassVar[dict[str, float]]  # weight, master, moments and gradient
+    weight_dtypes: ClassVar[Collection[str]] = DTYPES
     options: ClassVar[dict[str, Any]] = {}
     optimizer: mpt.Optimizer
 
     def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
         super().__init__(problem, weights)
-        self.optimizer = problem.algorithm.ours(weights, max_grad_norm=MAX_GRAD_NORM, **problem.options, **self.options)
+        groups = problem.algorithm.groups(weights)
+        self.optimizer = problem.algorithm.ours(groups, max_grad_norm=MAX_GRAD_NORM, **problem.options, **self.options)
         if problem.loss_scale:
             self.scaler = mpt.LossScaler(init_scale=problem.loss_scale, growth_interval=_NEVER)
 
     @classmethod
+    def dtypes(cls) -> Collection[str]:
+        return cls.weight_dtypes
+
+    @classmethod
+    def moved_by_phase(cls, problem: Problem) -> dict[str, int]:
+        return counts.moved(problem, **cls.options)
+
+    @classmethod
+    def total_moved(cls, problem: Problem) -> int:
+        return sum(cls.moved_by_phase(problem).values())
+
+    @classmethod
     def resident_bytes(cls, problem: Problem) -> int:
-        return math.ceil(cls.bytes_held[problem.dtype_name])
+        return counts.held(problem, **cls.options)
 
     def step(self) -> None:
         self.step_optimizer()
@@ -111,7 +135,7 @@ class Mpt(Recipe):
         return self.optimizer.master_weights(self.weights[index])
 
     def first_moment(self, index: int) -> Tensor:
-        return self.optimizer.state[self.weights[index]][self.problem.algorithm.moments[0]]
+        return self.optimizer.state[self.weights[index]][self.problem.algorithm_for(index).moments[0]]
 
 
 class Stock(Recipe):
@@ -139,11 +163,27 @@ class Stock(Recipe):
             )
 
     @classmethod
+    def is_foreach(cls, problem: Problem) -> bool:
+        return problem.algorithm.foreach_on_gpu and problem.device.type == "cuda"
+
+    @classmethod
+    def total_moved(cls, problem: Problem) -> int:
+        total = _AROUND_STOCK_STEP[problem.dtype_name] * problem.workload.parameters
+        for shape in problem.workload.shapes:
+            algorithm = problem.algorithm.of(shape)
+            each = (cls.is_foreach(problem) and algorithm.foreach_bytes) or algorithm.stock_bytes
+            by_extent = {Extent.ELEMENT: each, **algorithm.stock_axis_bytes}
+            total += sum(moved * counts.size(shape, extent) for extent, moved in by_extent.items())
+        return total
+
+    @classmethod
     def resident_bytes(cls, problem: Problem) -> int:
-        return super().resident_bytes(problem) + (0 if problem.dtype == torch.float32 else 4)
+        return super().resident_bytes(problem) + (problem.dtype != torch.float32) * 4 * problem.workload.parameters
 
     def make_optimizer(self) -> torch.optim.Optimizer:
-        return self.problem.algorithm.stock(self.masters, **self.problem.options)
+        algorithm = self.problem.algorithm
+        form = {"foreach": self.is_foreach(self.problem)} if algorithm.foreach_on_gpu else {}
+        return algorithm.stock(algorithm.groups(self.masters), **self.problem.options, **form)
 
     @torch.no_grad()
     def step(self) -> None:
@@ -161,7 +201,7 @@ class Stock(Recipe):
         return self.masters[index].detach()
 
     def first_moment(self, index: int) -> Tensor:
-        return self.optimizer.state[self.masters[index]][self.problem.algorithm.moments[0]]
+        return self.optimizer.state[self.masters[index]][self.problem.algorithm_for(index).moments[0]]
 
 
 class ManualAdam(Recipe):
@@ -185,47 +225,26 @@ class ManualAdam(Recipe):
         return [*self.masters, *self.firsts, *self.seconds]
 
 
-def master_recipe_bytes(step: int) -> dict[str, float]:
-    """Bytes moved: `step` for the fp32 step, 12 for the clip, 12 for the two copies, and 8 to unscale."""
-    return {"bf16": step + 24, "fp16": step + 32, "fp32": step + 12}
-
-
 def variant(base: type[Recipe], **members: Any) -> type[Recipe]:
     return type(base.__name__, (base,), members)
 
 
-def configured(name: str, algorithm: Algorithm, weight_bytes: dict[str, int], **options: Any) -> type[Recipe]:
-    """mpt's optimizer with further options. `weight_bytes` are those of a weight and its master, in each dtype."""
-    moments = len(algorithm.moments) * _MOMENT_BYTES[options.get("state_dtype", torch.float32)]
-    held, reduced, moved = {}, {}, {}
-    for dtype, weight in weight_bytes.items():
-        gradient, state = DTYPES[dtype].itemsize, weight + moments
-        held[dtype] = gradient + state
-        reduced[dtype] = held[dtype] if algorithm.reduces else 0
-        moved[dtype] = gradient + reduced[dtype] + (gradient + 2 * state)  # measure, reduce and update
-    less_work = dict.fromkeys(moved if options else (), ", ".join(f"{k}={v!r}" for k, v in options.items()))
-    counts = {"bytes_moved": moved, "bytes_reduced": reduced, "bytes_held": held}
-    return variant(Mpt, name=name, exact=not options, less_work=less_work, options=options, **counts)
+def configured(name: str, dtypes: Collection[str], **options: Any) -> type[Recipe]:
+    """mpt's optimizer with further options, for weights of these dtypes."""
+    less_work = dict.fromkeys(dtypes if options else (), ", ".join(f"{k}={v!r}" for k, v in options.items()))
+    return variant(Mpt, name=name, weight_dtypes=dtypes, exact=not options, less_work=less_work, options=options)
 
 
 def _members(algorithm: Algorithm) -> dict[str, type[Recipe]]:
     """The recipes that every run of this optimizer offers: mpt's configurations and the stock recipe."""
-    members = [
-        configured("mpt", algorithm, {"bf16": 4, "fp16": 6, "fp32": 4}),
-        variant(
-            Stock,
-            bytes_moved=master_recipe_bytes(algorithm.stock_bytes),
-            temporary_bytes=algorithm.stock_temporary_bytes,
-            package=algorithm.stock_package,
-        ),
-    ]
+    members = [Mpt, variant(Stock, temporary_bytes=algorithm.stock_temporary_bytes, package=algorithm.stock_package)]
     if algorithm.moments:
-        members.append(configured("mpt-bf16-moments", algorithm, {"bf16": 4}, state_dtype=torch.bfloat16))
-    members.append(configured("mpt-no-master", algorithm, {"bf16": 2}, master="none", state_dtype=torch.bfloat16))
+        members.append(configured("mpt-bf16-moments", ["bf16"], state_dtype=torch.bfloat16))
+    members.append(configured("mpt-no-master", ["bf16"], master="none", state_dtype=torch.bfloat16))
     if algorithm.moments:
         eight_bit = [
-            configured("mpt-8bit", algorithm, {"bf16": 4}, state_dtype=torch.int8),
-            configured("mpt-8bit-no-master", algorithm, {"bf16": 2}, master="none", state_dtype=torch.int8),
+            configured("mpt-8bit", ["bf16"], state_dtype=torch.int8),
+            configured("mpt-8bit-no-master", ["bf16"], master="none", state_dtype=torch.int8),
         ]
         members += [variant(recipe, on_request=EIGHT_BIT_ON_REQUEST) for recipe in eight_bit]
     return {recipe.name: recipe for recipe in members}

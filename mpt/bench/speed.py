@@ -55,8 +55,8 @@ def _measure_group(plan: BenchPlan, index: int, repeats: int) -> list[Result]:
         contenders = _contenders(tqdm(plan.groups[index], label, leave=False, disable=None), gradients, plan.left_out)
         rows |= {(case, recipe.name): _step(case, recipe, gradients) for case in timed for recipe in contenders}
         if first and "kernels" in plan.cases:
-            ours = [recipe for recipe in contenders if isinstance(recipe, Mpt)]
-            rows |= {(kernel, r.name): _kernel(kernel, r, gradients) for r in ours for kernel in phases.of(problem)}
+            for recipe in contenders:
+                rows |= _kernels(recipe, gradients) if isinstance(recipe, Mpt) else {}
     if first and "functions" in plan.cases:
         rows |= _functions(toolkit.Inputs(problem), plan.function_peers - plan.left_out.keys())
     if not rows:
@@ -102,14 +102,17 @@ def _checked(
 
 def _step(case: str, recipe: Recipe, gradients: cases.Gradients) -> TimedRow:
     problem = recipe.problem
-    moved = round(recipe.bytes_moved[problem.dtype_name] * problem.workload.parameters)
+    moved = recipe.total_moved(problem)
     return TimedRow(
         cases.trial(case, recipe, gradients), moved, recipe.tensors, recipe.less_work.get(problem.dtype_name)
     )
 
 
-def _kernel(kernel: str, recipe: Mpt, gradients: cases.Gradients) -> TimedRow:
-    return TimedRow(phases.trial(kernel, recipe, gradients), phases.bytes_moved(kernel, recipe), recipe.tensors)
+def _kernels(recipe: Mpt, gradients: cases.Gradients) -> dict[Key, TimedRow]:
+    return {
+        (kernel, recipe.name): TimedRow(phases.trial(kernel, recipe, gradients), moved, recipe.tensors)
+        for kernel, moved in phases.bytes_moved(recipe).items()
+    }
 
 
 def _functions(inputs: toolkit.Inputs, peers: set[str]) -> dict[Key, TimedRow]:

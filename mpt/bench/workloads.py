@@ -123,6 +123,10 @@ class Problem:
     def algorithm(self) -> Algorithm:
         return OPTIMIZERS[self.optimizer]
 
+    def algorithm_for(self, index: int) -> Algorithm:
+        """That of one tensor, which may depend on its shape."""
+        return self.algorithm.of(self.workload.shapes[index])
+
     @property
     def options(self) -> dict[str, Any]:
         return self.algorithm.options(self.workload.parameters)

@@ -20,7 +20,7 @@ from mpt.reporting.errors import UsageError
 
 CASES = {
     "step": "the whole step",
-    "kernels": "measure, decide, reduce (for lamb) and update, each alone, beside the step",
+    "kernels": "measure, decide, reduce (if the rule takes sums) and update, each alone, beside the step",
     SWEEP: "the step at sizes from 16 thousand parameters up, whatever the --workload",
     "after-backward": "the step directly after a backward pass, beside the step alone",
     "moving-grads": "the step with every gradient at a new address, beside the step alone",
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.description = (
         "Measures an optimizer with gradient clipping: mpt beside the stock recipe (copy up,\n"
-        "clip_grad_norm_, torch's or timm's optimizer, copy down) and other peers. They are\n"
+        "clip_grad_norm_, the optimizer's namesake, copy down) and other peers. They are\n"
         "timed in turn, after a check that their results agree."
     )
     parser.epilog = "\n".join(["cases:", *(f"  {name:<16}{text}" for name, text in CASES.items())])

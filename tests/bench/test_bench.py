@@ -161,7 +161,7 @@ def test_a_wrong_plot_or_recipe_is_refused_before_any_work(tmp_path, monkeypatch
 def test_the_recipes_agree_and_every_step_clips_normal_numbers(device, dtype):
     problem = Problem(SMALL, dtype, device)
     gradients = cases.Gradients(problem)
-    contenders = [recipes.build(name, problem) for name, kind in recipes.RECIPES.items() if dtype in kind.bytes_moved]
+    contenders = [recipes.build(name, problem) for name, kind in recipes.RECIPES.items() if dtype in kind.dtypes()]
     agreement.check(contenders, gradients)
     for recipe in contenders:
         for case in [*cases.TIMED_CASES] * 2:

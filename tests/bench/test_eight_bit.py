@@ -47,10 +47,18 @@ def test_their_bytes_count_the_headers(device, tmp_path):
         assert rows[name, "step", "seconds"]["bytes_moved"] == moved * 2**22
         assert rows[name, "update", "seconds"]["bytes_moved"] == (moved - 2) * 2**22
         assert resident <= rows[name, "memory", "resident_bytes"]["median"] / 2**22 <= resident + 0.025
-        assert recipes.RECIPES[name].bytes_held == {"bf16": resident}
+        problem = Problem(Workload("one", ((2**22,),)), "bf16", device)
+        assert recipes.RECIPES[name].resident_bytes(problem) == resident * 2**22
 
 
-@pytest.mark.parametrize("optimizer", [name for name, algorithm in OPTIMIZERS.items() if algorithm.moments])
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in ("adafactor", "schedule-free", "prodigy", "muon")))
+        for name, algorithm in OPTIMIZERS.items()
+        if algorithm.moments
+    ],
+)
 def test_each_optimizer_agrees_and_reading_its_moments_changes_nothing(device, optimizer):
     problem = Problem(MIXED, "bf16", device, optimizer)
     recipe, gradients = build("mpt-8bit", problem), cases.Gradients(problem)

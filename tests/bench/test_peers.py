@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from mpt.bench import agreement, bandwidth, capacity, cases, compiled, cpu_adam, peers, planning, recipes, workloads
-from mpt.bench.optimizers import OPTIMIZERS
 from mpt.bench.workloads import Problem, Workload
 from mpt.cli import main
 
@@ -207,7 +206,7 @@ def test_cpu_adam_is_reported_with_its_own_bytes(deepspeed_build, bench, dtype, 
 
 
 def test_another_configuration_is_one_entry(bench, monkeypatch):
-    variant = recipes.configured("mpt-full", OPTIMIZERS["adamw"], {"bf16": 6}, master="fp32")
+    variant = recipes.configured("mpt-full", ["bf16"], master="fp32")
     monkeypatch.setitem(recipes.RECIPES, variant.name, variant)
     rows, _, output = bench("kernels --recipe mpt-full stock")
     assert (rows["step", "mpt-full"]["gated"], rows["step", "mpt-full"]["reference"]) == (True, ["step", "stock"])

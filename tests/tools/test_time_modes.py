@@ -1,6 +1,7 @@
 """The script that times formats, the host, `in_backward` and Muon for the GPU check."""
 
 import socket
+import sys
 
 import pytest
 
@@ -42,6 +43,18 @@ def test_the_host_in_backward_and_muon_are_timed_beside_their_peers(run):
         *(f"backward bf16 {recipe}" for recipe in ("backward-alone", "mpt-step", "mpt-in-backward")),
         *(f"muon bf16 {recipe}" for recipe in ("mpt", "stock")),
     ]
+
+
+def test_optimizers_are_timed_beside_the_namesakes_that_are_installed(run, monkeypatch, capsys):
+    for package in ("schedulefree", "prodigyopt"):
+        monkeypatch.setitem(sys.modules, package, None)
+    status, record = run("adafactor", "schedule-free", "prodigy")
+    assert status == 0
+    assert [timing["name"] for timing in record["timings"] if timing["bytes_per_second"] > 0] == [
+        *(f"adafactor bf16 {recipe}" for recipe in ("mpt", "stock")),
+        *(f"{optimizer} bf16 mpt" for optimizer in ("schedule-free", "prodigy")),
+    ]
+    assert "prodigy: stock was left out: prodigyopt is not installed" in capsys.readouterr().err
 
 
 def test_tiny_layers_are_timed_in_pairs(run, monkeypatch):
