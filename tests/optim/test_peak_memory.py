@@ -1,4 +1,4 @@
-"""The peak of a whole training step in the leanest mode, from the allocators. `pytest -s` prints the figures."""
+"""The peak of a whole training step in the leanest modes, from the allocators. `pytest -s` prints the figures."""
 
 import sys
 from pathlib import Path
@@ -13,7 +13,6 @@ sys.path.append(str(Path(__file__).parents[2] / "examples"))
 from gpt import GPT, Config
 
 pytestmark = pytest.mark.backends("cpu", "cuda")
-TARGET = 4.15  # bytes a parameter: 2 for the weight, 2.125 for the moments, and the optimizer's tables
 PYTHON_BYTES_A_TENSOR = 40_000  # on the host, whatever the tensor's size; about 30,000 measured
 WINDOWS = torch.arange(5).view(1, 5)
 
@@ -33,8 +32,12 @@ def distilgpt2():
     return Model(transformers.GPT2Config(n_layer=6)).eval()
 
 
-def lean(model):
+def adamw(model):
     return mpt.AdamW(model.parameters(), master="none", state_dtype=torch.int8)
+
+
+def adafactor(model):
+    return mpt.Adafactor(model.parameters(), master="none")
 
 
 def train_step(model, optimizer, windows):
@@ -42,12 +45,14 @@ def train_step(model, optimizer, windows):
         model(windows).backward()
 
 
+# Bytes a parameter: 2 for the weight, 2.125 for AdamW's moments, and up to the target for tables, rows and columns.
+@pytest.mark.parametrize(("lean", "least", "target"), [(adamw, 4.125, 4.15), (adafactor, 2, 2.1)])
 # Autograd holds both gradients of a tied weight while it makes their sum.
 @pytest.mark.parametrize(
     ("make_model", "in_flight"), [(small_gpt, 1), pytest.param(distilgpt2, 3, marks=pytest.mark.slow)]
 )
-def test_a_step_in_backward_peaks_at_four_bytes_a_parameter_and_what_is_in_flight(
-    device, make_model, in_flight, monkeypatch
+def test_a_step_in_backward_peaks_at_its_target_and_what_is_in_flight(
+    device, make_model, in_flight, lean, least, target, monkeypatch
 ):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its bf16 products take scratch on some CPUs
     model, windows = make_model().to(device, torch.bfloat16), WINDOWS.to(device)
@@ -81,6 +86,6 @@ def test_a_step_in_backward_peaks_at_four_bytes_a_parameter_and_what_is_in_fligh
     }
     print(f"\n{count:,} parameters, bytes for each:", *(f"{k} {v / count:.4f}" for k, v in parts.items()), sep="\n  ")
     assert not any(torch.equal(old, new) for old, new in zip(before, model.parameters(), strict=True) if old.ndim == 2)
-    assert 4.125 * count <= parts["weights, moments and tables"] <= TARGET * count
+    assert least * count <= parts["weights, moments and tables"] <= target * count
     assert parts["gradients in flight"] <= 1.05 * in_flight * largest
     assert parts["Python's objects"] <= PYTHON_BYTES_A_TENSOR * len(before)
