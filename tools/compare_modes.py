@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import copy
 import gc
 import math
@@ -13,7 +14,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,15 +28,32 @@ MAX_GRAD_NORM = 1.0
 # The matrices start with a deviation of 0.02, where a bf16 ULP is 1.2e-4: most updates are below half of one.
 LEARNING_RATE = 5e-5
 
-REFERENCE = "fp32"
-MODES: dict[str, tuple[torch.dtype, Callable[..., torch.optim.Optimizer]]] = {
-    REFERENCE: (torch.float32, partial(torch.optim.AdamW, fused=True)),
-    "plain bf16": (torch.bfloat16, partial(torch.optim.AdamW, fused=True)),
-    "split master": (torch.bfloat16, mpt.AdamW),
-    "split master, bf16 moments": (torch.bfloat16, partial(mpt.AdamW, state_dtype=torch.bfloat16)),
-    "no master, bf16 moments": (torch.bfloat16, partial(mpt.AdamW, master="none", state_dtype=torch.bfloat16)),
-    "split master, 8-bit moments": (torch.bfloat16, partial(mpt.AdamW, state_dtype=torch.int8)),
-    "no master, 8-bit moments": (torch.bfloat16, partial(mpt.AdamW, master="none", state_dtype=torch.int8)),
+# Relative to each tensor's weights, so a matrix moves by a few bf16 ULPs.
+ADAFACTOR_LEARNING_RATE = 3e-2
+REFERENCE, ADAFACTOR_REFERENCE = "fp32", "Adafactor, fp32"
+
+
+class Mode(NamedTuple):
+    dtype: torch.dtype
+    make_optimizer: Callable[..., Any]
+    reference: str = REFERENCE  # the mode that it is compared with
+    lr: float = LEARNING_RATE
+    clips: bool = True
+    in_backward: bool = False
+
+
+# Neither clips, because `in_backward()` cannot clip by the global norm.
+_adafactor = partial(Mode, reference=ADAFACTOR_REFERENCE, lr=ADAFACTOR_LEARNING_RATE, clips=False)
+MODES = {
+    REFERENCE: Mode(torch.float32, partial(torch.optim.AdamW, fused=True)),
+    "plain bf16": Mode(torch.bfloat16, partial(torch.optim.AdamW, fused=True)),
+    "split master": Mode(torch.bfloat16, mpt.AdamW),
+    "split master, bf16 moments": Mode(torch.bfloat16, partial(mpt.AdamW, state_dtype=torch.bfloat16)),
+    "no master, bf16 moments": Mode(torch.bfloat16, partial(mpt.AdamW, master="none", state_dtype=torch.bfloat16)),
+    "split master, 8-bit moments": Mode(torch.bfloat16, partial(mpt.AdamW, state_dtype=torch.int8)),
+    "no master, 8-bit moments": Mode(torch.bfloat16, partial(mpt.AdamW, master="none", state_dtype=torch.int8)),
+    ADAFACTOR_REFERENCE: _adafactor(torch.float32, torch.optim.Adafactor),
+    "Adafactor, no master": _adafactor(torch.bfloat16, partial(mpt.Adafactor, master="none"), in_backward=True),
 }
 _WIDTH = max(map(len, MODES))
 
@@ -90,34 +108,35 @@ def validation_loss(model: nn.Module, task: Task) -> float:
     return loss_of(model, task.text.held_out_batch(task.held_out_windows)).item()
 
 
-def train(mode: str, seed: int, task: Task, steps: int) -> float:
+def train(mode: Mode, seed: int, task: Task, steps: int) -> float:
     """The final validation loss. One seed gives every mode the same initial weights and batches."""
-    dtype, make_optimizer = MODES[mode]
     gc.collect()  # Optimizers are in reference cycles, and the last run's memory is needed.
     torch.manual_seed(seed)
     batches = torch.Generator().manual_seed(seed)
-    model = task.make_model().bfloat16().to(dtype)
-    optimizer = make_optimizer(model.parameters(), lr=LEARNING_RATE)
-    if isinstance(optimizer, mpt.AdamW):
+    model = task.make_model().bfloat16().to(mode.dtype)
+    optimizer = mode.make_optimizer(model.parameters(), lr=mode.lr)
+    if mode.clips and isinstance(optimizer, mpt.Optimizer):
         optimizer.max_grad_norm = MAX_GRAD_NORM
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda index: min(1.0, 10 * (index + 1) / steps) * (1 + math.cos(math.pi * index / steps)) / 2
     )
     for _ in range(steps):
         optimizer.zero_grad()
-        loss_of(model, task.text.training_batch(task.batch_size, batches)).backward()
-        if not isinstance(optimizer, mpt.AdamW):
+        with optimizer.in_backward() if mode.in_backward else contextlib.nullcontext():
+            loss_of(model, task.text.training_batch(task.batch_size, batches)).backward()
+        if mode.clips and not isinstance(optimizer, mpt.Optimizer):
             nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
-        optimizer.step()
+        if not mode.in_backward:
+            optimizer.step()
         schedule.step()
     return validation_loss(model, task)
 
 
 def report(losses: dict[str, list[float]]) -> Iterable[str]:
-    """A mode is within the spread if its mean lies between the best and the worst seed of fp32."""
-    reference = losses[REFERENCE]
+    """A mode is within the spread if its mean lies between the best and the worst seed of its fp32 reference."""
     yield f"{'':<{_WIDTH}}  {'mean':>6}  {'largest gap to fp32 on a seed':>29}  within the spread of fp32"
     for mode, values in losses.items():
+        reference = losses[MODES[mode].reference]
         mean = statistics.fmean(values)
         gap = max((ours - theirs for ours, theirs in zip(values, reference, strict=True)), key=abs)
         within = "yes" if min(reference) <= mean <= max(reference) else "no"
@@ -139,7 +158,7 @@ def main(argv: list[str] | None = None) -> None:
         default=list(MODES),
         choices=list(MODES),
         metavar="MODE",
-        help=f"what to run beside fp32: {', '.join(map(repr, MODES))} (default: all)",
+        help=f"what to run, each beside its optimizer in fp32: {', '.join(map(repr, MODES))} (default: all)",
     )
     arguments = parser.parse_args(argv)
     if arguments.steps is not None and arguments.steps < 1:
@@ -148,10 +167,10 @@ def main(argv: list[str] | None = None) -> None:
     task = task_of(arguments.model)
     if arguments.model:
         print(f"before fine-tuning: {validation_loss(task.make_model(), task):.4f}", flush=True)
-    losses: dict[str, list[float]] = {mode: [] for mode in (REFERENCE, *arguments.modes)}
+    losses: dict[str, list[float]] = {name: [] for mode in arguments.modes for name in (MODES[mode].reference, mode)}
     for seed in arguments.seeds:
         for mode, values in losses.items():
-            values.append(train(mode, seed, task, arguments.steps or task.steps))
+            values.append(train(MODES[mode], seed, task, arguments.steps or task.steps))
             print(f"seed {seed}  {mode:<{_WIDTH}}  {values[-1]:.4f}", flush=True)
     print("", *report(losses), sep="\n")
 

@@ -18,9 +18,18 @@ def test_the_error_and_size_of_a_known_step(monkeypatch):
     assert found == {"same": (0, 1), "reversed": (2, 1), "longer": pytest.approx((0.25, 1.25))}
 
 
-def test_only_the_chosen_modes_run_beside_fp32(capsys):
-    compare_modes.main(["--seeds", "0", "--steps", "2", "--modes", "no master, 8-bit moments"])
+@pytest.mark.parametrize(
+    ("reference", "mode"), [("fp32", "no master, 8-bit moments"), ("Adafactor, fp32", "Adafactor, no master")]
+)
+def test_only_the_chosen_modes_run_beside_fp32(capsys, reference, mode):
+    compare_modes.main(["--seeds", "0", "--steps", "2", "--modes", mode])
     runs = [line for line in capsys.readouterr().out.splitlines() if line.startswith("seed 0")]
     modes, losses = zip(*(line.removeprefix("seed 0").strip().rsplit(maxsplit=1) for line in runs), strict=True)
-    assert modes == ("fp32", "no master, 8-bit moments")
+    assert modes == (reference, mode)
     assert float(losses[1]) == pytest.approx(float(losses[0]), abs=0.02)
+
+
+def test_each_mode_is_judged_by_its_own_reference():
+    losses = {"fp32": [3.0, 3.2], "plain bf16": [2.1, 2.1], "Adafactor, fp32": [2.0, 2.2]}
+    lines = list(compare_modes.report(losses | {"Adafactor, no master": [2.1, 2.1]}))
+    assert [line.split()[-1] for line in lines[1:]] == ["yes", "no", "yes", "yes"]
