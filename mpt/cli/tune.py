@@ -20,6 +20,9 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "lamb": mpt.Lamb,
     "rmsprop": mpt.RMSprop,
     "muon": mpt.Muon,
+    "adafactor": mpt.Adafactor,
+    "schedule-free": mpt.AdamWScheduleFree,
+    "prodigy": mpt.Prodigy,
     # Its passes depend on the dtype alone.
     "master-optimizer": lambda params, **_: mpt.MasterOptimizer(torch.optim.SGD, params),
 }
@@ -44,21 +47,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _with_gradient(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.nn.Parameter:
+    param = torch.nn.Parameter(torch.ones(shape, dtype=dtype, device=device))
+    param.grad = torch.ones_like(param)
+    return param
+
+
 def _use_kernels(arguments: argparse.Namespace, device: torch.device) -> Iterator[object]:
     """Makes the calls that need the chosen kernels, and yields after each, so that its searches can be shown."""
     mode = {"master": arguments.master, "state_dtype": STATE_DTYPES[arguments.state_dtype]}
     mode["ema_decay"] = 0.999 if arguments.ema else None
     clip_options = ({}, *STEP_CLIPS) if arguments.clips else ({},)
     for dtype in arguments.dtype:
-        param = torch.nn.Parameter(torch.ones(1, 1, dtype=DTYPES[dtype], device=device))
-        param.grad = grad = torch.ones_like(param)
+        matrix, vector = (_with_gradient(shape, DTYPES[dtype], device) for shape in ((2, 2), (2,)))
         for name, options in itertools.product(arguments.optimizer, clip_options):
-            yield OPTIMIZERS[name]([param], **mode, **options).step()
+            params = [matrix, vector] if name == "adafactor" else [matrix]  # it has other kernels for each
+            yield OPTIMIZERS[name](params, **mode, **options).step()
         if arguments.clips:
+            grad = torch.ones_like(matrix)
             yield mpt.clip_by_value_(grad)
             for clip in (mpt.clip_by_global_norm, mpt.clip_by_global_norm_, mpt.clip_by_norm, mpt.clip_by_norm_):
                 yield clip(grad)
-            yield mpt.clip_adaptive_(grad, param)
+            yield mpt.clip_adaptive_(grad, matrix)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -91,6 +91,26 @@ def test_mpt_tune_covers_muon_averages_and_the_master_optimizer(monkeypatch, dri
     assert tuned == {call.name for step in steps for call in kernels_of(step) if call.walk}
 
 
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("adafactor", mpt.Adafactor), ("schedule-free", mpt.AdamWScheduleFree), ("prodigy", mpt.Prodigy)],
+)
+def test_mpt_tune_covers_a_model_of_matrices_and_vectors(monkeypatch, driver, clock, name, kind):
+    def search(job, size, *_):
+        tuned.add(job.kernel)
+        return tuning.Search(job.kernel.name, size, {}, job.candidates[0], "somewhere", {})
+
+    tuned = set()
+    monkeypatch.setattr(tuning, "_search", search)
+    monkeypatch.setattr(jit.Kernel, "bind", lambda *_, **__: IDLE)
+    assert cli.main(["tune", "--optimizer", name, "--dtype", "bf16"]) == 0
+    by_command = set(tuned)
+    with tuning.searching_afresh():
+        tuned.clear()
+        kind([parameter(torch.ones(shape), "cpu", BF16, grad=1.0) for shape in ((48, 64), (48,))]).step()
+    assert by_command == tuned != set()
+
+
 def test_mpt_tune_without_a_gpu_says_so(capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert cli.main(["tune"]) == 2
