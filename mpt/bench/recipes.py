@@ -237,7 +237,8 @@ def configured(name: str, dtypes: Collection[str], **options: Any) -> type[Recip
 
 def _members(algorithm: Algorithm) -> dict[str, type[Recipe]]:
     """The recipes that every run of this optimizer offers: mpt's configurations and the stock recipe."""
-    members = [Mpt, variant(Stock, temporary_bytes=algorithm.stock_temporary_bytes, package=algorithm.stock_package)]
+    stock = variant(Stock, temporary_bytes=algorithm.stock_temporary_bytes, package=algorithm.stock_package)
+    members: list[type[Recipe]] = [Mpt, stock]
     if algorithm.moments:
         members.append(configured("mpt-bf16-moments", ["bf16"], state_dtype=torch.bfloat16))
     members.append(configured("mpt-no-master", ["bf16"], master="none", state_dtype=torch.bfloat16))
