@@ -62,8 +62,10 @@ class Prodigy(Optimizer):
         state.d_numerator, state.k = torch.where(moves, numerator, state.d_numerator), k + moves
         size = size * moves
         if hp.decouple:
-            w = w * (1 - hp.weight_decay * size)
-        return w - size * state.exp_avg / (state.exp_avg_sq.sqrt() + state.d * hp.eps)
+            # Not w * (1 - x): while d is small, rounding that factor would distort the distance that d is found from.
+            w = select(hp.weight_decay == 0, w, w - hp.weight_decay * size * w)
+        direction = select(b1 == 0, state.d * g, state.exp_avg)  # without momentum, the package takes the new d
+        return w - size * direction / (state.exp_avg_sq.sqrt() + state.d * hp.eps)
 
     _positional = (*hyperparameters, "fsdp_in_use", "slice_p")
     _ranges: ClassVar = {
@@ -93,11 +95,8 @@ class Prodigy(Optimizer):
     @staticmethod
     def _from_namesake(values: Values, param: torch.Tensor, group: Group) -> Values:
         """It keeps `s` and `p0` flat, one zero for a `p0` of zeros, and no `exp_avg` if the first beta is 0."""
-        flat = {key: values[key] for key in ("s", "p0") if key in values and values[key].ndim < 2}
-        shaped = {
-            k: v.expand(param.shape) if not v.ndim else v.reshape(param.shape)
-            for k, v in flat.items()
-            if v.numel() in (1, param.numel())
-        }
-        missing = {"exp_avg": torch.zeros_like(values["exp_avg_sq"])} if not group["betas"][0] else {}
-        return missing | values | shaped
+        values = dict(values) if group["betas"][0] else {"exp_avg": torch.zeros(()), **values}
+        for key in ("exp_avg", "s", "p0"):
+            if getattr(values.get(key), "shape", None) in ((), (param.numel(),)):
+                values[key] = values[key].expand(param.numel()).reshape(param.shape)
+        return values

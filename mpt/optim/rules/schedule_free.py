@@ -1,11 +1,11 @@
 """Schedule-free AdamW (Defazio et al., 2024)."""
 
-import math
 from typing import Any, ClassVar
 
 import torch
 
-from mpt.optim.groups import Group
+from mpt.engine.settings import GroupSettings
+from mpt.optim.groups import Group, GroupSpec
 from mpt.optim.hyperparameters import BETAS, EPSILON, LEARNING_RATE, WEIGHT_DECAY, Range, select, with_l2
 from mpt.optim.optimizer import Optimizer
 from mpt.optim.state.formats import Values
@@ -54,13 +54,20 @@ class AdamWScheduleFree(Optimizer):
     _positional = (*hyperparameters, "foreach")
     _ranges: ClassVar = {
         "lr": LEARNING_RATE,
-        "betas": BETAS._replace(low=math.ulp(0.0)),
+        "betas": BETAS,
         "eps": EPSILON,
         "weight_decay": WEIGHT_DECAY,
         "warmup_steps": Range("warmup_steps"),
     }
     _kept_flags = ("foreach",)
     _required_options = ("lr", "betas", "warmup_steps", "weight_lr_power", "train_mode")
+    _moved_options = ("k", "lr_max", "weight_sum", "scheduled_lr")
+
+    def _read_group(self, group: Group, check: bool = True) -> tuple[GroupSpec, GroupSettings]:
+        found = super()._read_group(group, check)
+        if check and not torch.is_tensor(beta := next(iter(group.get("betas", self.defaults["betas"])))) and not beta:
+            raise ValueError("Invalid betas: with a first beta of 0 the average is not kept; use one in (0, 1)")
+        return found
 
     @staticmethod
     def _from_namesake(values: Values, param: torch.Tensor, group: Group) -> Values:
