@@ -36,12 +36,12 @@ def decay_of(group: Group) -> float | None:
     return float(decay)
 
 
-def reader(masters: Masters) -> Callable[[ParamRef], torch.Tensor]:
+def reader(masters: Masters, read_master: Callable[[ParamRef], torch.Tensor]) -> Callable[[ParamRef], torch.Tensor]:
     """It gives a copy of a parameter's average, with the master wherever that has not started."""
     averages = stored(masters)
 
     def read(ref: ParamRef) -> torch.Tensor:
-        master = masters.get(ref)
+        master = read_master(ref)
         if ref.param not in averages:
             return master
         return shards.wrapped_like(or_else(averages[ref.param], shards.local(master)), ref.param)

@@ -225,7 +225,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """`model.state_dict()`, with copies of the optimized weights in full fp32, or with `ema` of their averages.
         DTensors stay DTensors."""
         masters = self._masters()
-        return masters.state_dict(model, averages.reader(masters) if ema else self._master_reader())
+        read = masters.get if ema and not self._swap.is_evaluating else self._master_reader()
+        return masters.state_dict(model, averages.reader(masters, read) if ema else read)
 
     def load_master_state_dict(self, model: torch.nn.Module, state: Mapping[str, Any]) -> None:
         """The exact inverse of `master_state_dict`. It raises, with nothing changed, unless all keys and shapes fit."""

@@ -1,5 +1,6 @@
 """`eval()` and `train()`, for optimizers whose weights to evaluate are others than those that they train."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -28,43 +29,50 @@ def is_saved_evaluating(kind: type, groups: list[Group]) -> bool:
 class Evaluation:
     """A view of such an optimizer, for one call."""
 
-    def __init__(self, kind: Any, masters: Masters, swap: Swap) -> None:
-        self._kind, self._masters, self._swap = kind, masters, swap
-        self._stepped = [ref for ref in param_refs(masters.groups) if "step" in masters.state.get(ref.param, ())]
+    def __init__(self, kind: Any, defaults: Group, masters: Masters, swap: Swap) -> None:
+        self._kind, self._defaults, self._masters, self._swap = kind, defaults, masters, swap
+        self._kept = swap.training_weights or {}
 
-    def _apply(self, function: Callable[..., Any], ref: ParamRef, weight: torch.Tensor) -> torch.Tensor:
-        """A function like `evaluated`, of this rank's shard of the master that goes with that weight."""
+    def _stepped(self) -> list[ParamRef]:
+        return [ref for ref in param_refs(self._masters.groups) if "step" in self._masters.state.get(ref.param, ())]
+
+    def _apply(self, function: Callable[..., Any], ref: ParamRef) -> torch.Tensor:
+        """A function like `evaluated`, of this rank's shard of the master."""
         ref.check()
-        entry, group = self._masters.state[ref.param], self._masters.groups[ref.group]
-        w = master_bits.read(ref._replace(param=shards.wrapped_like(weight.to(ref.weight.device), ref.param)), entry)
-        stored = self._masters.groups[0] | formats.decoded(
-            formats.without_aliases(entry, ref.param), ref.param, ref.name
-        )
+        entry, groups = self._masters.state.get(ref.param, {}), self._masters.groups
+        weight = self._kept.get(ref.param, ref.weight).to(ref.weight)
+        w = master_bits.read(ref._replace(param=shards.wrapped_like(weight, ref.param)), entry)
+        if "step" not in entry:
+            return w
+        stored = groups[0] | formats.decoded(formats.without_aliases(entry, ref.param), ref.param, ref.name)
         state = SimpleNamespace()
         for slot in declaration.slots(self._kind):
-            value = torch.as_tensor(shards.local(stored.get(slot.name, torch.nan if slot.starts_from_weight else 0.0)))
-            value = or_else(value, w) if slot.starts_from_weight else value.to(w, copy=True)
-            setattr(state, slot.name, value)
+            value = shards.local(stored.get(slot.name, torch.nan if slot.starts_from_weight else 0.0))
+            value = torch.as_tensor(value, dtype=w.dtype, device=w.device)
+            setattr(state, slot.name, or_else(value, w) if slot.starts_from_weight else value.clone())
+        options = self._defaults | groups[ref.group]
         with torch.no_grad():
-            found = function(w, state, SimpleNamespace(**{name: group[name] for name in self._kind.hyperparameters}))
+            found = function(w, state, SimpleNamespace(**{name: options[name] for name in self._kind.hyperparameters}))
         if not isinstance(found, torch.Tensor) or found.shape != w.shape:
             raise TypeError(f"{self._kind.__name__}.evaluated must return a tensor like w, from elementwise operations")
         return found
 
-    def _evaluated(self, ref: ParamRef) -> torch.Tensor:
-        return self._apply(self._kind.evaluated, ref, (self._swap.training_weights or {}).get(ref.param, ref.weight))
+    def evaluated(self, ref: ParamRef) -> torch.Tensor:
+        """This rank's shard, in fp32. Where it is NaN, as for an infinite weight, the weight stays."""
+        found = self._apply(self._kind.evaluated, ref)
+        return or_else(found, self._kept.get(ref.param, ref.weight.detach()).to(found.device, torch.float32))
 
     def read(self, ref: ParamRef) -> torch.Tensor:
-        """While evaluating, the fp32 value of the weight that the model holds."""
-        if ref.param in (self._swap.training_weights or ()):
-            return shards.wrapped_like(self._evaluated(ref), ref.param)
-        return self._masters.get(ref)
+        """While evaluating, the fp32 value of the weight that the model holds. As ever, an outside write counts."""
+        if ref.param not in self._kept:
+            return self._masters.get(ref)
+        value, weight = self.evaluated(ref), ref.weight.detach()
+        return shards.wrapped_like(torch.where(value.to(weight.dtype) == weight, value, weight.float()), ref.param)
 
     def untouched(self) -> Weights:
         """While evaluating, the training weights of the parameters that nobody has loaded since."""
-        kept = self._swap.training_weights or {}
-        refs = [ref for ref in self._stepped if ref.param in kept]
-        return {r.param: kept[r.param] for r in refs if torch.equal(self._evaluated(r).to(r.weight), r.weight)}
+        refs = [ref for ref in self._stepped() if ref.param in self._kept and not self._swap.was_written(ref.param)]
+        return {r.param: self._kept[r.param] for r in refs if torch.equal(self.evaluated(r).to(r.weight), r.weight)}
 
     def _mode(self, trains: bool) -> list[Callable[[], object]]:
         return [partial(group.__setitem__, MODE_KEY, trains) for group in self._masters.groups]
@@ -72,12 +80,17 @@ class Evaluation:
     def begin(self) -> None:
         if not self._swap.is_evaluating:
             self._swap.require_training_weights()
-            others = {ref.param: self._evaluated(ref).to(ref.param.dtype) for ref in self._stepped}
+            others = {ref.param: self.evaluated(ref).to(ref.param.dtype) for ref in self._stepped()}
             self._swap.begin_evaluating(others, self._mode(trains=False))
 
     def end(self) -> None:
-        if self._swap.is_evaluating:
-            # Another package's checkpoint has no training weights. They follow from those that the model has loaded.
-            lost = [ref for ref in self._stepped if ref.param not in (self._swap.training_weights or ())]
-            found = [(r, shards.wrapped_like(self._apply(self._kind._trained, r, r.weight), r.param)) for r in lost]
-            self._swap.end_evaluating([partial(self._masters.set, found), *self._mode(trains=True)])
+        if any(map(self._swap.was_written, self._kept)):
+            warnings.warn(
+                "the model's weights were written after eval(), and train() puts the training weights back over them; "
+                "write them after train(), or load the optimizer's part of the checkpoint before it",
+                stacklevel=3,
+            )
+        # Another package's checkpoint has no training weights. They follow from those that the model has loaded.
+        lost = [ref for ref in self._stepped() if ref.param not in self._kept and hasattr(self._kind, "_trained")]
+        found = [(ref, shards.wrapped_like(self._apply(self._kind._trained, ref), ref.param)) for ref in lost]
+        self._swap.end_evaluating([partial(self._masters.set, found), *self._mode(trains=True)])

@@ -29,6 +29,7 @@ class GroupSpec(NamedTuple):
     by_units: bool = False
     replicated: bool = False
     variant: Callable[[Form], Rule] | None = None  # if the rule depends on a parameter's form; `rule` is then one
+    evaluates: bool = False  # the optimizer has `eval()`
 
     def of(self, param: torch.Tensor) -> "GroupSpec":
         """With the rule for this parameter."""

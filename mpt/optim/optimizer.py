@@ -20,11 +20,10 @@ from mpt.optim.base import FusedOptimizer
 from mpt.optim.groups import Group, GroupSpec, ParamRef, clip_settings, master_mode, param_refs, state_dtype_of
 from mpt.optim.hyperparameters import Range, read_hyperparameters
 from mpt.optim.state import checkpoint
-from mpt.optim.state.allocation import TRAINING_WEIGHT
 from mpt.optim.state.formats import Values
 from mpt.optim.state.tensors import State
 from mpt.optim.stepper import Stepper
-from mpt.optim.swap import Weights
+from mpt.optim.swap import Weights, write_weights
 
 
 class Optimizer(FusedOptimizer):
@@ -49,6 +48,7 @@ class Optimizer(FusedOptimizer):
     _required_options: ClassVar[tuple[str, ...]] = ()  # group keys that every checkpoint of this optimizer has
     _foreign_options: ClassVar[tuple[str, ...]] = ()  # group keys that mark another optimizer's checkpoint
     _checkpoint_defaults: ClassVar[Group] = {}  # for options that a checkpoint lacks, as torch's namesake has them
+    _moved_options: ClassVar[tuple[str, ...]] = ()  # group keys of its namesake that `_from_namesake` has used up
     _lazy_buffers: ClassVar[tuple[str, ...]] = ()  # see `GroupSpec`
 
     @staticmethod
@@ -116,7 +116,8 @@ class Optimizer(FusedOptimizer):
             found = self._rules[key] = declaration.compiled(kind, hypers, decay is not None)
         value, ratio, floor = clip_settings(group)
         storage, clips = (master_mode(group), state_dtype_of(group)), (value < math.inf, ratio < math.inf)
-        spec = GroupSpec(found.rule, kind._lazy_buffers, *storage, *clips, bool(group["replicated"]), found.variant)
+        rest = bool(group["replicated"]), found.variant, evaluation.MODE_KEY in self.defaults
+        spec = GroupSpec(found.rule, kind._lazy_buffers, *storage, *clips, *rest)
         live += () if decay is None else (decay,)
         return spec, GroupSettings(-1.0 if group["maximize"] else 1.0, value, ratio, floor, live)
 
@@ -130,6 +131,8 @@ class Optimizer(FusedOptimizer):
         except (TypeError, ValueError):
             self.param_groups.pop()
             raise
+        shared = self.defaults.keys() & {*declaration.globals_of(self), evaluation.MODE_KEY}
+        param_group.update({key: self.param_groups[0].get(key, self.defaults[key]) for key in shared})
 
     def _check_parameters(self, group: Group) -> None:
         """Raises unless the rule takes their shapes."""
@@ -153,7 +156,9 @@ class Optimizer(FusedOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = self._backward.within_step(closure)
-        if not self._backward.has_taken_step():
+        if self._swap.is_evaluating and not self.state and frameworks.is_distributed_checkpoint_calling():
+            run_uninterrupted(self._train, self._step, self._eval)  # its step with `lr=0`, which only makes the state
+        elif not self._backward.has_taken_step():
             self._step(grad_norm)
         self._backward.forget_step()
         return loss
@@ -197,7 +202,7 @@ class Optimizer(FusedOptimizer):
             yield
 
     def _evaluation(self) -> evaluation.Evaluation:
-        return evaluation.Evaluation(type(self._unwrapped()), self._masters(), self._swap)
+        return evaluation.Evaluation(type(self._unwrapped()), self.defaults, self._masters(), self._swap)
 
     def _eval(self) -> None:
         """Puts the weights to evaluate and publish into the model, until `train()`."""
@@ -215,14 +220,12 @@ class Optimizer(FusedOptimizer):
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        may_evaluate = evaluation.is_declared(type(self))
-
         def export(_: Any, packed: dict[str, Any]) -> None:
             self._swap.undo_loaded_swap()
             for group in packed["param_groups"]:
                 group.update(checkpoint.plain({**self.defaults, **group}))
                 group.update({name: float(self.param_groups[0].get(name, 0)) for name in declaration.globals_of(self)})
-            checkpoint.export(packed, self._masters(), self._lazy_buffers, self._swap.training_weights, may_evaluate)
+            checkpoint.export(packed, self._masters(), self._lazy_buffers, self._swap.training_weights)
 
         with self.register_state_dict_post_hook(export, prepend=True):  # ahead of the user's hooks
             return super().state_dict()
@@ -244,16 +247,13 @@ class Optimizer(FusedOptimizer):
         specs = [self._read_group(group, check=False)[0] for group in groups]
         state_dict = checkpoint.translated(groups, state_dict, self._from_namesake)
         state, training_weights = checkpoint.read_state(ours, self.state, state_dict, specs)
-        is_evaluating = evaluation.is_saved_evaluating(type(self), groups)
-        if is_evaluating and not training_weights and state and not hasattr(self, "_trained"):
-            raise ValueError(
-                "the checkpoint was saved after eval(), and its loader has left out the optimizer's "
-                f"'{TRAINING_WEIGHT}'; load it whole, or save after train()"
-            )
-        put_back = self._evaluation().untouched() if self._swap.is_evaluating else {}
+        groups = [{key: value for key, value in group.items() if key not in self._moved_options} for group in groups]
         loaded = {"state": state, "param_groups": groups, "_training_weights": training_weights}
-        loaded["_put_back"] = {p: kept for p, kept in put_back.items() if not (is_evaluating and p in state)}
-        run_uninterrupted(functools.partial(self.__setstate__, loaded))
+        # The model's part of the checkpoint may have been loaded already. Whatever has not goes back to training.
+        put_back = self._evaluation().untouched() if self._swap.is_evaluating else {}
+        if evaluation.is_saved_evaluating(type(self), groups):
+            put_back = {param: kept for param, kept in put_back.items() if "step" not in state.get(param, ())}
+        run_uninterrupted(functools.partial(write_weights, put_back), functools.partial(self.__setstate__, loaded))
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
@@ -271,12 +271,11 @@ class Optimizer(FusedOptimizer):
         if not isinstance(state.get("state", State(dict)), State):
             state["state"] = checkpoint.unpickled(state["state"], state.pop("_pending_masters", None))
         training_weights = state.pop("_training_weights", None)
-        put_back = state.pop("_put_back", None)
         super().__setstate__(state)
         self._swap.forget_loaded(unless_in=self.state)
         is_evaluating = evaluation.is_saved_evaluating(type(self), self.param_groups)
         if is_evaluating or self._swap.is_evaluating:
-            self._swap.hold(dict(training_weights or {}) if is_evaluating else None, put_back)
+            self._swap.hold(dict(training_weights or {}) if is_evaluating else None)
         if training_weights and not is_evaluating:
             found = {p: shards.local(self.state[p].get(averages.SLOT.name)) for p in training_weights}
             swapped = {param: average for param, average in found.items() if average is not None}

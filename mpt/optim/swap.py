@@ -24,9 +24,14 @@ def or_else(value: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.where(value.isnan(), weight, value)
 
 
-def _write(weights: Weights) -> None:
-    with _writing(weights):
-        run_atomically([partial(shards.local(param).detach().copy_, value) for param, value in weights.items()])
+def write_weights(weights: Weights) -> None:
+    if weights:
+        with _writing(weights):
+            run_atomically([partial(shards.local(param).detach().copy_, value) for param, value in weights.items()])
+
+
+def _version(param: torch.Tensor) -> int:
+    return 0 if param.is_inference() else param._version
 
 
 @contextlib.contextmanager
@@ -46,12 +51,13 @@ class Swap:
     def __init__(self) -> None:
         self.training_weights: Weights | None = None  # while others are in the model
         self.is_evaluating = False  # they are there until `train()`, and not only for a block
+        self._versions: dict[torch.Tensor, int] = {}  # of the parameters, as `eval()` left them
         # From a checkpoint that was saved meanwhile, until the next update: those, and the others.
         self._loaded: tuple[Weights, Weights] | None = None
 
     def _swap_back(self) -> None:
         if self.training_weights is not None:
-            _write(self.training_weights)
+            write_weights(self.training_weights)
             self.training_weights = None
 
     def _swap_in(self, others: Weights) -> None:
@@ -67,16 +73,26 @@ class Swap:
 
     def begin_evaluating(self, others: Weights, then: Sequence[Callable[[], object]]) -> None:
         """If the swap fails half way, `end_evaluating` still undoes it."""
-        self._loaded = None
-        run_uninterrupted(partial(self.hold, {}), *then, partial(self._swap_in, others))
+
+        def begin() -> None:
+            self._loaded = None
+            self.hold({})
+            run_atomically(then)
+            self._swap_in(others)
+            self._versions = {param: _version(param) for param in others}
+
+        run_uninterrupted(begin)
 
     def end_evaluating(self, then: Sequence[Callable[[], object]]) -> None:
         run_uninterrupted(self._swap_back, partial(self.hold, None), *then)
 
-    def hold(self, training_weights: Weights | None, put_back: Weights | None = None) -> None:
+    def was_written(self, param: torch.Tensor) -> bool:
+        """Whether torch has counted a write to it since `eval()`."""
+        return param in self._versions and self._versions[param] != _version(param)
+
+    def hold(self, training_weights: Weights | None) -> None:
         """Takes the model to be evaluating, with these kept aside; or, with None, to be training."""
-        if put_back:
-            _write(put_back)
+        self._versions = {}
         self.training_weights, self.is_evaluating = training_weights, training_weights is not None
 
     def check_not_swapped(self) -> None:
@@ -89,7 +105,7 @@ class Swap:
         """From a checkpoint or a copy that was made during a swap, so that its model holds the `swapped` weights."""
         self._loaded = training_weights, swapped
         if now:
-            _write(training_weights)
+            write_weights(training_weights)
 
     def forget_loaded(self, unless_in: States) -> None:
         """After another checkpoint. One that hands the same state back is only a round trip."""
@@ -122,7 +138,7 @@ class Swap:
         if if_it_reached is not None and not (if_it_reached in swapped and is_overwritten(if_it_reached)):
             return
         if overwritten := {param: training[param] for param in filter(is_overwritten, swapped)}:
-            _write(overwritten)
+            write_weights(overwritten)
             warnings.warn(
                 "this optimizer was saved or copied within ema_weights(), and its model held the averages in place of "
                 "the training weights. Those are back now, but any gradient so far was taken at the averages; load the "

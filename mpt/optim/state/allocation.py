@@ -113,12 +113,19 @@ def _fill(tensor: torch.Tensor, key: str, spec: StateSpec, value: Any) -> None:
         tensor.copy_((shards.scalar(value, key) if not tensor.ndim else value).reshape(tensor.shape))
 
 
+def placeholders(group: GroupSpec) -> Values:
+    """A flattened distributed checkpoint loads only the keys of the live state, so that lists this one too."""
+    return {TRAINING_WEIGHT: torch.empty(0, device="cpu")} if group.evaluates else {}
+
+
 def refuse_training_weight(ref: ParamRef, group: GroupSpec, entry: Values) -> None:
     """`Optimizer.load_state_dict` takes it out. Other loaders, such as ZeRO's, would resume from the averages."""
-    if TRAINING_WEIGHT in entry and TRAINING_WEIGHT not in group.format.names:
+    is_placeholder = getattr(entry.get(TRAINING_WEIGHT), "shape", None) == (0,)
+    if TRAINING_WEIGHT in entry and TRAINING_WEIGHT not in group.format.names and not is_placeholder:
         raise RuntimeError(
-            f"the state of {ref.name} was saved within ema_weights(), so the model's part holds the averages; for each "
-            f"parameter, pop '{TRAINING_WEIGHT}' from its state and load that into the model, on every rank"
+            f"the state of {ref.name} was saved within ema_weights() or after eval(), so the model's part holds other "
+            f"weights; for each parameter, pop '{TRAINING_WEIGHT}' from its state and load that into the model, on "
+            "every rank"
         )
 
 
@@ -173,7 +180,7 @@ def materialize(specs: Sequence[StateSpec], state: States, grads: Sequence[torch
     change = Change([], [partial(merge, state, added)])
     for spec, entry, old, new in zip(specs, entries, olds, reallocate(specs, olds, stale), strict=True):
         new = {key: value for key, value in new.items() if key in spec.fields or key not in master_bits.FIELDS}
-        new, retargets = formats.with_aliases(new, spec.ref.param, entry)
+        new, retargets = formats.with_aliases(placeholders(spec.group) | new, spec.ref.param, entry)
         change.values.append(new)
         change.commit.extend(retargets)
         if (weight := master_bits.converted_weight(spec.ref, entry, old, new)) is not None:

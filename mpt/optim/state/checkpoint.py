@@ -14,7 +14,7 @@ from mpt.optim import averages, frameworks
 from mpt.optim.groups import Group, GroupSpec, ParamRef, param_refs
 from mpt.optim.masters import Masters
 from mpt.optim.state import formats, master_bits
-from mpt.optim.state.allocation import TRAINING_WEIGHT, reallocate, state_spec
+from mpt.optim.state.allocation import TRAINING_WEIGHT, placeholders, reallocate, state_spec
 from mpt.optim.state.formats import Values
 from mpt.optim.state.tensors import ParamState, State, States
 from mpt.optim.swap import Weights, or_else
@@ -34,34 +34,30 @@ def check_format(version: int, newest: int) -> None:
 
 
 def export(
-    packed: dict[str, Any],
-    masters: Masters,
-    lazy_buffers: Collection[str],
-    training_weights: Weights | None,
-    may_evaluate: bool = False,
+    packed: dict[str, Any], masters: Masters, lazy_buffers: Collection[str], training_weights: Weights | None
 ) -> None:
     """Completes the state dict that torch has packed."""
     is_resharded = frameworks.is_distributed_checkpoint_calling()
     refs = [ref for ref in param_refs(masters.groups) if ref.position in packed["state"]]
     is_primed = is_resharded and not training_weights and all(_is_only_primed(ref, masters) for ref in refs)
     for ref in refs:
-        entry = packed["state"][ref.position]
+        entry, group = packed["state"][ref.position], masters.spec_of(ref.group)
         values = formats.exported(entry, ref.param, is_resharded, lazy_buffers)
         master_bits.export_(ref, entry, values)
         # A distributed checkpoint loads into these very tensors, and leaves alone those that it lacks.
-        for name in (
-            masters.spec_of(ref.group).of(ref.param).format.from_weight if is_primed and "step" in values else ()
-        ):
+        for name in group.of(ref.param).format.from_weight if is_primed and "step" in values else ():
             values[name] = torch.full_like(ref.param.detach(), torch.nan, dtype=torch.float32)
         if training_weights and ref.param in training_weights:
             values[TRAINING_WEIGHT] = shards.wrapped_like(training_weights[ref.param], ref.param)
-        elif may_evaluate and is_resharded:  # only so that a checkpoint from after `eval()` has a place to load it
+        elif group.evaluates and is_resharded:  # so that a checkpoint from after `eval()` has a tensor to load into
             values[TRAINING_WEIGHT] = ref.param.detach().clone()
+        elif group.evaluates:
+            values.pop(TRAINING_WEIGHT, None)  # see `placeholders`
         if values.keys() != entry.keys() or any(values[key] is not entry[key] for key in entry):
             packed["state"][ref.position] = values  # otherwise, as in torch, it is the live dict
-    for group in packed["param_groups"]:
-        group[FORMAT_KEY] = _FORMAT_WHILE_SWAPPED if training_weights else FORMAT
-        group["state_dtype"] = str(group["state_dtype"])  # torch cannot gather a state dict that holds a dtype
+    for options in packed["param_groups"]:
+        options[FORMAT_KEY] = _FORMAT_WHILE_SWAPPED if training_weights else FORMAT
+        options["state_dtype"] = str(options["state_dtype"])  # torch cannot gather a state dict that holds a dtype
 
 
 def _is_only_primed(ref: ParamRef, masters: Masters) -> bool:
@@ -210,7 +206,7 @@ def read_state(
         saved = formats.without_aliases({key: value for key, value in given.items() if key not in gaps}, param)
         if version == _FORMAT_WHILE_SWAPPED and TRAINING_WEIGHT in saved:
             training_weights[param] = ref.shard_of(TRAINING_WEIGHT, saved.pop(TRAINING_WEIGHT)).detach().clone()
-        elif TRAINING_WEIGHT not in group.format.names and checkpoint["param_groups"][0].get("train_mode"):
+        elif group.evaluates:
             saved.pop(TRAINING_WEIGHT, None)  # see `export`
         has_stepped = "step" in saved or any(formats.has_slot(saved, key) for key in _of_rule(group))
         if torch.nn.parameter.is_lazy(param) or (saved and not has_stepped and (version or not param.requires_grad)):
@@ -231,15 +227,19 @@ def read_state(
             olds.append({key: value if key in known else copy.deepcopy(value) for key, value in saved.items()})
             copied.append([key for key in spec.fields if key not in saved or saved[key] is not now.get(key)])
     for spec, values in zip(wanted, reallocate(wanted, olds, copied), strict=True):
-        loaded[spec.ref.param] = entry = _live_entry(values, spec.ref.param)
+        loaded[spec.ref.param] = entry = _live_entry(placeholders(spec.group) | values, spec.ref.param)
         if spec.ref.param.dtype == torch.float32 and entry.keys() & master_bits.FIELDS.keys():
             entry.has_pending_master = True
     if version == _FORMAT_WHILE_SWAPPED and not training_weights:
+        if specs[0].evaluates:
+            raise ValueError(
+                "the checkpoint was saved after eval() or within ema_weights(), and its loader has left out the "
+                f"optimizer's '{TRAINING_WEIGHT}'; load it whole, or save after train()"
+            )
         warnings.warn(
-            "this checkpoint was saved within ema_weights() or after eval(), and the loader has left out the "
-            f"optimizer's '{TRAINING_WEIGHT}'. Training would go on from the weights that the model had then. Save "
-            "outside that block; to load this one whole, call get_state_dict once outside it and then, for dcp.load, "
-            "within it",
+            "this checkpoint was saved within ema_weights(), and the loader has left out the optimizer's "
+            f"'{TRAINING_WEIGHT}'. Training would go on from the averages. Save outside that block; to load this one "
+            "whole, call get_state_dict once outside it and then, for dcp.load, within it",
             stacklevel=2,
         )
     return loaded, training_weights
