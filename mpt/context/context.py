@@ -132,6 +132,13 @@ class MixedPrecisionContext:
         return self._ready().working.leaf(name)
 
     @torch._disable_dynamo
+    def get_evaluated_weights(self, name: str = "params") -> torch.Tensor:
+        """A new fp32 tensor of the weights to evaluate and publish: the optimizer's `evaluated`, else the master."""
+        self._ready().masters.leaf(name)
+        assert self._optimizer
+        return self._optimizer.evaluated(name)
+
+    @torch._disable_dynamo
     def cast_weights(self) -> None:
         """Rounds every master to its working weight, to nearest even."""
         masters, working = self._ready()
