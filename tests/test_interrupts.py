@@ -155,13 +155,14 @@ CALLS = {
 }
 
 
-# A step by each entry point, with reductions, with a matrix function, and with 8-bit state.
+# A step by each entry point, with reductions, with a matrix function, with globals, and with 8-bit state.
 ROWS = [
     find("AdamW", "in_backward"),
     find("AdamW", "Context"),
     find("Centered", "LossScaler"),
     find("Adam", "MasterOptimizer"),
     find("Muon", "step"),
+    find("Prodigy", "step"),
 ]
 ORDINARY_STEPS = {
     "first": partial(step_of, find("AdamW", "step"), earlier_steps=0),

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import torch
 
+from tests.contracts.plain import globals_of, with_slots
 from tests.contracts.table import EMA_DECAY, RULES, STATES
 from tests.helpers import BF16, FP32, ULPS_PER_STEP, assert_equal, parameter, parameters_of, round_like, ulp
 from tests.rules import MUON_TOLERANCE, in_plain_torch
@@ -32,7 +33,8 @@ class Oracle:
     def __init__(self, row, groups, max_grad_norm):
         self.row, self.max_grad_norm = row, max_grad_norm
         self.kind, options = RULES[row.rule]
-        self.opt = in_plain_torch(self.kind)([self.in_float64(group) for group in groups], **options)
+        plain = with_slots(self.kind) if self.kind.slots else in_plain_torch(self.kind)
+        self.opt = plain([self.in_float64(group) for group in groups], **options)
         self.steps, self.largest = 0, defaultdict(float)
         self.averages = {}
         self.before = {}  # the weights that the last step moved, until it has been checked
@@ -74,7 +76,20 @@ class Oracle:
             storage_error = self._check_weight(p, entry, master, f"parameter {index}")
             self._check_average(p, entry, storage_error, f"the average of parameter {index}")
             self._check_moments(p, entry, f"parameter {index}")
+        if self.row.rule == "Prodigy" and self.before:
+            self._check_globals(entries[0])
         self.before = {}
+
+    def _check_globals(self, entry):
+        """Prodigy's d is `d_coef` times a mean of differences of weights, so it has their error, and not a relative
+        one. The oracle goes on from the values that it finds."""
+        exact = globals_of(self.kind, self.opt.param_groups[0])
+        units = dict.fromkeys(("d", "d_max", "d_hat"), self.opt.defaults["d_coef"]) | {"d_numerator": exact["d_denom"]}
+        for key, value in exact.items():
+            self.largest[key] = units.get(key, 0.0) * self.largest["weight"]
+            self._assert_near(entry[key], value, key, 0.0, key)
+            for group in self.opt.param_groups:
+                group[key] = entry[key].item()
 
     def _check_weight(self, p, entry, master, what):
         weight, value, exact = entry["weight"], entry["fp32 value"], p.detach()
@@ -110,6 +125,8 @@ class Oracle:
         for key, exact in state.items():
             if key == "step":
                 assert entry[key].item() == exact.item(), f"the count of {what}"
+            elif key in self.kind.slots:  # which `state_dtype` does not narrow
+                self._assert_near(entry[key], exact, key, 0.0, f"{key} of {what}")
             elif self.row.state == "fp32" or p not in self.before:
                 errors[key] = 0.0
             elif self.row.state == "bf16":

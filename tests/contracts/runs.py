@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import mpt
+from tests.contracts.plain import globals_of
 from tests.contracts.table import EMA_DECAY, RULES, STATES
 from tests.helpers import FP32, parameter, parameters_of
 from tests.rules import in_plain_torch
@@ -135,12 +136,17 @@ class Run:
     def saved_state(self):
         return self.opt.state_dict()["state"]
 
+    def saved_globals(self):
+        return self.opt.state_dict()["param_groups"][0]
+
     def values(self, *, decoded=False):
-        """For each parameter, copies of its weight, its master's value and the state that a checkpoint has."""
+        """For each parameter, copies of its weight, its master's value, and the state and globals of a checkpoint."""
         weights, state = self.weights(), self.saved_state()
         state = in_fp32(self.row, weights, state) if decoded else state
+        kind = RULES[self.row.rule][0]
+        shared = globals_of(kind, self.saved_globals()) if kind.slots else {}
         entries = [
-            {**state.get(index, {}), "weight": weight, "fp32 value": master}
+            {**state.get(index, {}), **shared, "weight": weight, "fp32 value": master}
             for index, (weight, master) in enumerate(zip(weights, self.masters(), strict=True))
         ]
         return [{key: whole(entry[key]) for key in sorted(entry)} for entry in entries]
@@ -246,6 +252,9 @@ class ContextRun(Run):
     def saved_state(self):
         state = self.context.state_dict()["optimizer"]["state"]
         return {index: state[name] for index, name in enumerate(SHAPES) if name in state}
+
+    def saved_globals(self):
+        return self.context.state_dict()["optimizer"].get("globals")
 
     def checkpoint(self):
         return {"context": self.context.state_dict()}

@@ -22,6 +22,13 @@ RULES = {
     "Lion": (mpt.Lion, dict(lr=0.1, betas=(0.83, 0.9), weight_decay=0.1)),
     "RMSprop": (mpt.RMSprop, dict(lr=0.1, alpha=0.9, eps=0.01, momentum=0.5)),
     "Muon": (mpt.Muon, dict(lr=0.1, momentum=0.8)),  # with an AdamW group for what is not a matrix
+    "Adafactor": (mpt.Adafactor, dict(lr=0.1, eps=(1.0, 1e-3), weight_decay=0.1)),
+    "ScheduleFree": (mpt.AdamWScheduleFree, dict(lr=0.1, betas=(0.8, 0.9), eps=0.01, weight_decay=0.1, warmup_steps=2)),
+    # The coupled decay makes successive gradients agree, so that d grows.
+    "Prodigy": (
+        mpt.Prodigy,
+        dict(lr=0.5, betas=(0.8, 0.9), eps=0.01, weight_decay=1.0, decouple=False, d0=0.1, d_coef=4.0),
+    ),
     "Centered": (Centered, dict(lr=0.3, beta=0.8)),  # a user's rule, with reductions
 }
 WEIGHTS = {**FORMATS, "bf16-none": (BF16, "none")}
@@ -54,8 +61,9 @@ class Row(NamedTuple):
         if self.entry in ("Context", "MasterOptimizer") and self.master in ("split", "none"):
             return False
         if self.entry == "MasterOptimizer":
-            return self.state == "fp32" and not self.average
-        return (self.rule, self.entry) != ("Muon", "Context")
+            # It runs none of mpt's rules, so those with `slots` would only repeat the other rows.
+            return self.state == "fp32" and not self.average and not RULES[self.rule][0].slots
+        return (self.rule, self.entry) not in (("Muon", "Context"), ("Prodigy", "in_backward"))
 
 
 FEATURES = Row(tuple(RULES), ENTRIES, tuple(WEIGHTS), tuple(STATES), (False, True))
@@ -73,6 +81,24 @@ SAMPLE = [
     Row("RMSprop", "in_backward", "fp32", "fp32", False),
     Row("Muon", "step", "bf16-split", "fp32", False),
     Row("Centered", "LossScaler", "fp32", "fp32", False),
+    Row("Adafactor", "step", "bf16-split", "fp32", False),
+    Row("ScheduleFree", "step", "bf16-split", "fp32", False),
+    Row("Prodigy", "step", "bf16-split", "fp32", False),
+]
+# These compile several kernels each, so they are always `thorough`.
+COSTLY = [
+    Row("Adafactor", "in_backward", "bf16-none", "int8", True),
+    Row("Adafactor", "LossScaler", "fp16-full", "bf16", False),
+    Row("Adafactor", "Context", "bf16-full", "fp32", False),
+    Row("Adafactor", "in_backward", "fp32", "fp32", False),
+    Row("ScheduleFree", "in_backward", "bf16-none", "bf16", False),
+    Row("ScheduleFree", "LossScaler", "fp16-full", "int8", True),
+    Row("ScheduleFree", "Context", "bf16-full", "fp32", False),
+    Row("ScheduleFree", "LossScaler", "fp32", "fp32", False),
+    Row("Prodigy", "step", "bf16-none", "bf16", True),
+    Row("Prodigy", "LossScaler", "fp16-full", "int8", False),
+    Row("Prodigy", "Context", "bf16-full", "fp32", False),
+    Row("Prodigy", "LossScaler", "fp32", "fp32", False),
 ]
 TABLE = [
     *SAMPLE,
@@ -106,6 +132,7 @@ TABLE = [
     Row("Centered", "in_backward", "bf16-none", "int8", False),
     Row("Centered", "Context", "bf16-full", "fp32", False),
     Row("Centered", "MasterOptimizer", "fp16-full", "fp32", False),
+    *COSTLY,
 ]
 
 
@@ -115,7 +142,7 @@ def find(rule, entry):
 
 def each_of(rows, *, thorough_unless_in=TABLE):
     """Parametrizes a test over `row`."""
-    marks = {row: () if row in thorough_unless_in else pytest.mark.thorough for row in rows}
+    marks = {row: () if row in thorough_unless_in and row not in COSTLY else pytest.mark.thorough for row in rows}
     return pytest.mark.parametrize("row", [pytest.param(row, id=str(row), marks=marks[row]) for row in rows])
 
 

@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from hypothesis.stateful import run_state_machine_as_test as run_machine
 
 from tests.contracts.oracle import Oracle
+from tests.contracts.plain import globals_of
 from tests.contracts.runs import groups_of, in_fp32, storage_of, whole
 from tests.contracts.table import RULES, TABLE, each_of, find
 from tests.helpers import (
@@ -99,8 +100,9 @@ class Training(RuleBasedStateMachine):
             state = in_fp32(self.row, params, self.ours.state_dict()["state"])
         else:
             state = {index: self.ours.state.get(p, {}) for index, p in enumerate(params)}
+        shared = globals_of(self.kind, self.ours.param_groups[0])
         entries = [
-            {**state.get(index, {}), "weight": whole(p), "fp32 value": self.ours.master_weights(p)}
+            {**state.get(index, {}), **shared, "weight": whole(p), "fp32 value": self.ours.master_weights(p)}
             for index, p in enumerate(params)
         ]
         self.oracle.check(entries, [group["master"] for group in self.ours.param_groups for _ in group["params"]])
@@ -132,7 +134,7 @@ class Training(RuleBasedStateMachine):
     @rule(index=indices, how=st.sampled_from(["in place", "data", "item"]), layout=layouts)
     def halve_moments(self, index, how, layout):
         for state in self.states(index):
-            for key in sorted(state.keys() - {"step", "master", "remainder", "ema"}):
+            for key in sorted(state.keys() - {"step", "master", "remainder", "ema", "training_weight"}):
                 if how == "in place":
                     state[key].mul_(0.5)
                 elif how == "data":

@@ -1,5 +1,7 @@
 """The Trainer's recipes of docs/huggingface.md, run as printed there against the real Trainer."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -258,4 +260,46 @@ def test_resumed_lora_ends_on_the_same_bits(make_trainer, tmp_path, widens):
     unbroken.train()
     resumed = make_trainer(TRAINER, BF16, "no", **options)  # the checkpoint has no base model
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    assert_same_bits(snapshot(resumed.optimizer), snapshot(unbroken.optimizer))
+
+
+def schedule_free(trainer_class, package="mpt"):
+    return f"""
+import mpt, transformers, {package}
+class Fused(mpt.TrainerMixin, transformers.Trainer): ...
+optimizer = {package}.AdamWScheduleFree, {{"lr": 0.02, "warmup_steps": 2}}
+trainer = {trainer_class}(model, args, train_dataset=dataset, eval_dataset=dataset, optimizer_cls_and_kwargs=optimizer)
+"""
+
+
+each_trainer = cases("trainer_class", {"plain": "transformers.Trainer", "mixin": "Fused"})
+EVALUATING = {"lr_scheduler_type": "constant", "eval_strategy": "steps", "eval_steps": 2}
+
+
+def evaluation_losses(trainer):
+    return [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+
+
+@each_trainer
+def test_schedule_free_has_the_packages_evaluation_loss(make_trainer, trainer_class):
+    pytest.importorskip("schedulefree")
+
+    def losses(code):
+        (trainer := make_trainer(code, FP32, "no", **EVALUATING)).train()
+        return evaluation_losses(trainer)
+
+    expected = losses(schedule_free("transformers.Trainer", "schedulefree"))
+    assert len(expected) == 3
+    assert losses(schedule_free(trainer_class)) == pytest.approx(expected, rel=1e-6)
+
+
+@each_trainer
+@cases("step", {"saved-training": 3, "saved-evaluating": 4})
+def test_schedule_free_resumes_on_the_same_bits(make_trainer, tmp_path, trainer_class, step):
+    make = partial(make_trainer, schedule_free(trainer_class), BF16, "no", **EVALUATING, save_steps=step)
+    (unbroken := make(save_strategy="steps")).train()
+    (resumed := make(seed=1)).train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{step}"))
+    assert evaluation_losses(resumed) == evaluation_losses(unbroken)
+    for trainer in (resumed, unbroken):
+        trainer.optimizer.train()
     assert_same_bits(snapshot(resumed.optimizer), snapshot(unbroken.optimizer))
