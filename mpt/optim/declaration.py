@@ -12,7 +12,8 @@ import torch
 
 from mpt.kernels.compiler import plain_run
 from mpt.kernels.compiler.codegen import compile_rule
-from mpt.kernels.compiler.tracing import LIVE, FormError, check_reads_weight, trace
+from mpt.kernels.compiler.graph import PASSES, Op, in_order
+from mpt.kernels.compiler.tracing import LIVE, FormError, check_reads_weight, located, trace
 from mpt.kernels.slots import Coding, Extent, Form, Slot
 from mpt.kernels.specs import Rule
 from mpt.optim import averages
@@ -122,6 +123,17 @@ def compiled(cls: Any, hypers: Mapping[str, Any], keeps_average: bool) -> Compil
     return Compiled(rule, None if is_for_all else lambda form: for_form(form)[0])
 
 
+def _check_evaluated(evaluated: Callable[..., Any], declared: list[Slot], hypers: dict[str, Any], form: Form) -> None:
+    """It runs in torch on each rank's shard, where a sum or a size would be that of the shard."""
+
+    def as_rule(w: Any, g: Any, state: Any, hp: Any, step: Any) -> Any:
+        return evaluated(w, state, hp)
+
+    as_rule.__qualname__ = getattr(evaluated, "__qualname__", "evaluated")
+    if any(node.op in (*PASSES, Op.FACT) for node in in_order([trace(as_rule, declared, hypers, form).weight])):
+        raise located(evaluated, None, "it must be elementwise; let the rule keep any sum or size in a slot")
+
+
 def _compile(
     cls: Any, rule: Callable[..., Any], items: tuple[tuple[str, Any], ...], keeps_average: bool, form: Form
 ) -> tuple[Rule, bool]:
@@ -134,6 +146,8 @@ def _compile(
     traced = trace(rule, declared, hypers, form)
     check_reads_weight(rule, traced)
     plain_run.check(rule, traced, declared, hypers)
+    if callable(getattr(cls, "evaluated", None)):
+        _check_evaluated(cls.evaluated, declared, hypers, form)
     if traced.form and (form.ndim < 2 or form.is_pointwise):
         switches.append("vector" if form.ndim < 2 else "pointwise")
     if keeps_average:
