@@ -34,7 +34,7 @@ def check(optimizer: object, options: Mapping[str, Any]) -> None:
 
 def _parameter(master: torch.Tensor | None) -> torch.Tensor:
     if master is None:  # its shape is not known yet, and a rule need not take every shape
-        return torch.nn.UninitializedParameter(device="cpu")
+        return torch.nn.UninitializedParameter()
     param = master.detach()
     param.grad_dtype = None  # so that, until it has a gradient, it is taken to get one like its working weight
     return param

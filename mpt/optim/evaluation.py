@@ -52,10 +52,7 @@ class Evaluation:
             setattr(state, slot.name, or_else(value, w) if slot.starts_from_weight else value.clone())
         options = self._defaults | groups[ref.group]
         with torch.no_grad():
-            found = function(w, state, SimpleNamespace(**{name: options[name] for name in self._kind.hyperparameters}))
-        if not isinstance(found, torch.Tensor) or found.shape != w.shape:
-            raise TypeError(f"{self._kind.__name__}.evaluated must return a tensor like w, from elementwise operations")
-        return found
+            return function(w, state, SimpleNamespace(**{name: options[name] for name in self._kind.hyperparameters}))
 
     def evaluated(self, ref: ParamRef) -> torch.Tensor:
         """This rank's shard, in fp32. Where it is NaN, as for an infinite weight, the weight stays."""

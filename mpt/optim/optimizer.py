@@ -116,8 +116,8 @@ class Optimizer(FusedOptimizer):
             found = self._rules[key] = declaration.compiled(kind, hypers, decay is not None)
         value, ratio, floor = clip_settings(group)
         storage, clips = (master_mode(group), state_dtype_of(group)), (value < math.inf, ratio < math.inf)
-        rest = bool(group["replicated"]), found.variant, evaluation.MODE_KEY in self.defaults
-        spec = GroupSpec(found.rule, kind._lazy_buffers, *storage, *clips, *rest)
+        replicated, evaluates = bool(group["replicated"]), evaluation.MODE_KEY in self.defaults
+        spec = GroupSpec(found.rule, kind._lazy_buffers, *storage, *clips, replicated, found.variant, evaluates)
         live += () if decay is None else (decay,)
         return spec, GroupSettings(-1.0 if group["maximize"] else 1.0, value, ratio, floor, live)
 

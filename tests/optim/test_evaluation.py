@@ -211,16 +211,17 @@ def test_a_users_class():
     assert copy.param_groups[0]["params"][0].item() == 2
 
 
-def test_an_evaluated_that_is_not_elementwise_is_refused():
-    class Wrong(Polyak):
-        evaluated = staticmethod(lambda w, state, hp: w.sum())
-
-    opt = Wrong([p := parameter([4.0], "cpu", grad=2.0)])
-    opt.step()
-    with pytest.raises(TypeError, match=r"Wrong\.evaluated must return a tensor like w"):
-        opt.eval()
-    opt.step()
-    assert p.item() == 2
+@cases(
+    ("evaluated", "message"),
+    {
+        "sum": (lambda w, state, hp: w / w.norm(), "must be elementwise"),
+        "size": (lambda w, state, hp: w / w.numel(), "must be elementwise"),
+        "misspelt": (lambda w, state, hp: state.some, "some"),
+    },
+)
+def test_a_wrong_evaluated_is_refused_before_training(evaluated, message):
+    with pytest.raises(TypeError, match=message):
+        type("Wrong", (Polyak,), {"evaluated": staticmethod(evaluated)})([parameter([4.0], "cpu")])
 
 
 @pytest.mark.parametrize(("kind", "expected"), [(Polyak, 3.0), (None, 2.0)])

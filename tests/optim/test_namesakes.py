@@ -60,7 +60,7 @@ def test_200_steps_on_every_kind_of_shape(device, kind):
 
 @each_kind
 def test_it_goes_on_from_the_namesakes_checkpoint(kind):
-    starts = [*random_tensors([(12, 9)])[0].t()[None], torch.zeros(37)]  # Prodigy keeps one zero for the second
+    starts = [random_tensors([(12, 9)])[0].t(), torch.zeros(37)]  # Prodigy keeps one zero for the second
     pair = Pair(kind, starts, groups=one_each, lr=0.5 if kind is mpt.Prodigy else 0.02, weight_decay=0.01).train(20)
     pair.take_over(through_a_file(pair.theirs.state_dict()))
     pair.train(20).check()
@@ -73,6 +73,25 @@ def test_another_optimizers_checkpoint_is_refused(kind):
         for loader, saver in ((kind, other), (other, kind)):
             with pytest.raises(ValueError, match="another kind of optimizer"):
                 loader(params).load_state_dict(saver(params).state_dict())
+
+
+@pytest.mark.parametrize("kind", [mpt.AdamWScheduleFree, mpt.Prodigy])
+def test_weights_may_be_loaded_after_distributed_checkpointing_has_made_the_state(kind):
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    pair = Pair(kind)
+    for p in pair.params:
+        p.data.neg_()
+    get_optimizer_state_dict(torch.nn.ParameterList(pair.params), pair.ours)
+    for p in pair.params:
+        p.data.neg_()
+    pair.theirs.state.clear()  # so that it takes that step too
+    get_optimizer_state_dict(torch.nn.ParameterList(pair.twins), pair.theirs)
+    if kind is mpt.AdamWScheduleFree:
+        pair.ours.eval()
+        assert_equal(pair.params[0].float(), pair.starts[0])
+        pair.ours.train()
+    pair.train(20).check()
 
 
 # Schedule-free AdamW
@@ -166,14 +185,20 @@ def test_prodigys_d_can_be_logged_and_set():
         pair.ours.step()
 
 
-def test_prodigy_is_not_moved_by_a_skip_or_by_the_priming_of_a_distributed_checkpoint():
-    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-
+def test_prodigy_is_not_moved_by_a_skip():
     pair = Pair(mpt.Prodigy)
-    get_optimizer_state_dict(torch.nn.ParameterList(pair.params), pair.ours)
     pair.train(15).set_grads(lambda grad: grad * INF)
     pair.ours.step()
     pair.check().train(15).check()
+
+
+def test_prodigy_is_not_disturbed_by_an_infinite_weight():
+    plain, masked = Pair(mpt.Prodigy), Pair(mpt.Prodigy)
+    masked.params[0].data[0] = -INF
+    for pair in (plain, masked):
+        pair.train(20, without_first_row)
+    assert_equal(masked.params[0][0], -INF)
+    assert_equal(masked.params[0][1:], plain.params[0][1:])
 
 
 def test_in_backward_refuses_prodigy():

@@ -11,6 +11,11 @@ from mpt.optim.optimizer import Optimizer
 from mpt.optim.state.formats import Values
 
 
+def _z(w: Any, state: Any) -> Any:
+    """It is the weight until a step has had a rate. Distributed checkpointing steps with 0 before it loads weights."""
+    return torch.where(state.lr_max > 0, state.z, w)
+
+
 class AdamWScheduleFree(Optimizer):
     """The `schedulefree` package's optimizer with fp32 masters, clipping and skipping. It needs no scheduler.
 
@@ -34,22 +39,22 @@ class AdamWScheduleFree(Optimizer):
     def rule(w: Any, g: Any, state: Any, hp: Any, step: Any) -> Any:
         b1, b2 = hp.betas
         lr = hp.lr * (step / select(step < hp.warmup_steps, hp.warmup_steps, step))
-        state.lr_max = state.lr_max.clamp(min=lr)
+        z, state.lr_max = _z(w, state), state.lr_max.clamp(min=lr)
         weight = step**hp.r * state.lr_max**hp.weight_lr_power
         state.weight_sum = state.weight_sum + weight
         share = torch.where(state.weight_sum == 0, 0.0, weight / state.weight_sum)  # of this z in the average
         state.exp_avg_sq = b2 * state.exp_avg_sq + (1 - b2) * g * g
         update = with_l2(g / ((state.exp_avg_sq / (1 - b2**step)).sqrt() + hp.eps), w, hp.weight_decay)
-        w, state.z = w.lerp(state.z, share) + lr * (b1 * (1 - share) - 1) * update, state.z - lr * update
-        return w
+        state.z = z - lr * update
+        return w.lerp(z, share) + lr * (b1 * (1 - share) - 1) * update
 
     @staticmethod
     def evaluated(w: Any, state: Any, hp: Any) -> Any:
-        return w.lerp(state.z, 1 - 1 / hp.betas[0])
+        return w.lerp(_z(w, state), 1 - 1 / hp.betas[0])
 
     @staticmethod
     def _trained(evaluated: Any, state: Any, hp: Any) -> Any:
-        return evaluated.lerp(state.z, 1 - hp.betas[0])
+        return evaluated.lerp(_z(evaluated, state), 1 - hp.betas[0])
 
     _positional = (*hyperparameters, "foreach")
     _ranges: ClassVar = {

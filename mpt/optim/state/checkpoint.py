@@ -273,11 +273,11 @@ def _complete(ref: ParamRef, saved: Values, group: GroupSpec, now: Values) -> No
     if not isinstance(saved["step"], int | float):
         ref.check_state("step", saved["step"], torch.Size())
     for key in saved.keys() & {*group.format.names, *master_bits.FIELDS}:
-        field = group.format.fields.get(key)
-        if not field or not field.shape:
-            ref.summed(field.dims if field else ()).check_state(key, saved[key])
+        stored = group.format.fields.get(key)  # None for a master, and for an 8-bit moment that was saved by value
+        if not stored or not stored.shape:
+            ref.summed(stored.dims if stored else ()).check_state(key, saved[key])
         elif not isinstance(saved[key], int | float):
-            ref.check_state(key, saved[key], field.shape(ref.weight.shape))
+            ref.check_state(key, saved[key], stored.shape(ref.weight.shape))
     for key in saved.keys() & group.format.from_weight:
         # Earlier releases saved a copy of the weight here until a step had counted, and then ignored it.
         if not absent and saved[key] is not now.get(key) and not float(saved["step"]):
