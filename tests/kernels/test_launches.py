@@ -68,11 +68,12 @@ def test_every_kernel_compiles_for_sm_90_and_variants_stay_apart(launches):
     scaler, opt = mpt.LossScaler(), mpt.AdamW(with_gradients(2))
     scaler.unscale_(opt)
     scaler.update()
-    kernels = {launch.kernel.name: launch.kernel for launch in launches}
-    assert {name.split("_")[1] for name in kernels} == {"measure", "decide", "update"}
-    assert len({kernel.hash for kernel in kernels.values()}) == len(kernels) == 18
-    for name, kernel in kernels.items():
+    # Not by name: kernels of the same code share the one under which Triton has first cached it.
+    kernels = {launch.kernel.hash: launch.kernel for launch in launches}.values()
+    assert {kernel.name.split("_")[1] for kernel in kernels} == {"measure", "decide", "update"}
+    assert len(kernels) == 19
+    for kernel in kernels:
         assert ".target sm_90" in kernel.asm["ptx"]
         assert kernel.asm["cubin"]
         for inexact in (".ftz", ".approx", "div.full", "fma."):
-            assert inexact not in kernel.asm["ptx"], name
+            assert inexact not in kernel.asm["ptx"], kernel.name

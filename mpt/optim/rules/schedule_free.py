@@ -1,14 +1,19 @@
 """Schedule-free AdamW (Defazio et al., 2024)."""
 
-import math
 from typing import Any, ClassVar
 
 import torch
 
-from mpt.optim.groups import Group
+from mpt.engine.settings import GroupSettings
+from mpt.optim.groups import Group, GroupSpec
 from mpt.optim.hyperparameters import BETAS, EPSILON, LEARNING_RATE, WEIGHT_DECAY, Range, select, with_l2
 from mpt.optim.optimizer import Optimizer
 from mpt.optim.state.formats import Values
+
+
+def _z(w: Any, state: Any) -> Any:
+    """It is the weight until a step has had a rate. Distributed checkpointing steps with 0 before it loads weights."""
+    return torch.where(state.lr_max > 0, state.z, w)
 
 
 class AdamWScheduleFree(Optimizer):
@@ -34,33 +39,40 @@ class AdamWScheduleFree(Optimizer):
     def rule(w: Any, g: Any, state: Any, hp: Any, step: Any) -> Any:
         b1, b2 = hp.betas
         lr = hp.lr * (step / select(step < hp.warmup_steps, hp.warmup_steps, step))
-        state.lr_max = state.lr_max.clamp(min=lr)
+        z, state.lr_max = _z(w, state), state.lr_max.clamp(min=lr)
         weight = step**hp.r * state.lr_max**hp.weight_lr_power
         state.weight_sum = state.weight_sum + weight
         share = torch.where(state.weight_sum == 0, 0.0, weight / state.weight_sum)  # of this z in the average
         state.exp_avg_sq = b2 * state.exp_avg_sq + (1 - b2) * g * g
         update = with_l2(g / ((state.exp_avg_sq / (1 - b2**step)).sqrt() + hp.eps), w, hp.weight_decay)
-        w, state.z = w.lerp(state.z, share) + lr * (b1 * (1 - share) - 1) * update, state.z - lr * update
-        return w
+        state.z = z - lr * update
+        return w.lerp(z, share) + lr * (b1 * (1 - share) - 1) * update
 
     @staticmethod
     def evaluated(w: Any, state: Any, hp: Any) -> Any:
-        return w.lerp(state.z, 1 - 1 / hp.betas[0])
+        return w.lerp(_z(w, state), 1 - 1 / hp.betas[0])
 
     @staticmethod
     def _trained(evaluated: Any, state: Any, hp: Any) -> Any:
-        return evaluated.lerp(state.z, 1 - hp.betas[0])
+        return evaluated.lerp(_z(evaluated, state), 1 - hp.betas[0])
 
     _positional = (*hyperparameters, "foreach")
     _ranges: ClassVar = {
         "lr": LEARNING_RATE,
-        "betas": BETAS._replace(low=math.ulp(0.0)),
+        "betas": BETAS,
         "eps": EPSILON,
         "weight_decay": WEIGHT_DECAY,
         "warmup_steps": Range("warmup_steps"),
     }
     _kept_flags = ("foreach",)
     _required_options = ("lr", "betas", "warmup_steps", "weight_lr_power", "train_mode")
+    _moved_options = ("k", "lr_max", "weight_sum", "scheduled_lr")
+
+    def _read_group(self, group: Group, check: bool = True) -> tuple[GroupSpec, GroupSettings]:
+        found = super()._read_group(group, check)
+        if check and not torch.is_tensor(beta := next(iter(group.get("betas", self.defaults["betas"])))) and not beta:
+            raise ValueError("Invalid betas: with a first beta of 0 the average is not kept; use one in (0, 1)")
+        return found
 
     @staticmethod
     def _from_namesake(values: Values, param: torch.Tensor, group: Group) -> Values:
