@@ -14,6 +14,7 @@ from mpt.kernels.primitives import (
     Const,
     Lanes,
     Several,
+    as_bits,
     by_block,
     by_element,
     each_block,
@@ -44,7 +45,7 @@ from mpt.kernels.specs import Dtype
 from mpt.kernels.tables import Axis, Row
 
 SLOTS = STATE_STREAMS = AXES = PER_VARIANT
-ASSIGNED = PER_VARIANT  # a bit for each slot
+CHANGES_OFTEN = PER_VARIANT  # a bit for each slot
 # Triton takes no tuple as a constant, so each of these packs a byte for each of the state's streams.
 STATE_DTYPES = CODINGS = LOADED = PER_VARIANT
 BROADCAST = PER_VARIANT  # 1 or 2 for one that lacks the last dimension or the one before it
@@ -87,8 +88,8 @@ def write_state(row: Several, tile: Several, old: Several, state: Several, g: La
     """Stores the float slots, and returns what `write_coded` needs for the others. `bits` are the tile's noise."""
     values: Several = ()
     for k in range(SLOTS):
-        if (ASSIGNED >> k) & 1 == 0:
-            store_if(old[k] != old[k], row[Row.STATE + k], Dtype.FP32, tile, state[k])
+        if (CHANGES_OFTEN >> k) & 1 == 0:
+            store_if(as_bits(old[k]) != as_bits(state[k]), row[Row.STATE + k], Dtype.FP32, tile, state[k])
             values = values + (g,)  # only to keep the others in their places
         elif (STATE_DTYPES >> 8 * k) & 255 != Dtype.INT8:
             rounded = narrow_randomly(state[k], (STATE_DTYPES >> 8 * k) & 255, slot_noise(bits, k, tile))

@@ -59,7 +59,7 @@ class Slot(NamedTuple):
     # So such a slot is allocated as NaN, and an update reads the weight wherever it finds one.
     starts_from_weight: bool = False
     extent: Extent = Extent.ELEMENT
-    is_assigned: bool = True  # if not, an update stores it only to start it
+    changes_often: bool = True  # if not, an update stores it only where it has changed
 
     def coding(self, state_dtype: torch.dtype) -> int:
         """What the user has asked for, unless that is too narrow."""

@@ -324,7 +324,7 @@ class UpdateSpec(NamedTuple):
         if self.emitted:
             return self.emitted.writes
         weights = () if self.rule.keeps_weight else (Row.WEIGHT, Row.MASTER)
-        slots = [Row.STATE + k for k in range(self.rule.updated) if self.rule.slots[k].is_assigned]
+        slots = [Row.STATE + k for k in range(self.rule.updated) if self.rule.slots[k].changes_often]
         return tuple(column for column in self.streams if column in weights or column in slots)
 
     @property

@@ -55,7 +55,7 @@ def constants(spec: UpdateSpec) -> dict[str, Any]:
         "LOADED": _packed(column in spec.state_reads for column in spec.state_streams),
         "BROADCAST": _packed(extent & ~spec.domain for extent in spec.rule.streams),
         "WALKED": sum((extent == spec.domain) << k for k, extent in enumerate(spec.rule.streams)),
-        "ASSIGNED": sum(slot.is_assigned << k for k, slot in enumerate(spec.rule.slots)),
+        "CHANGES_OFTEN": sum(slot.changes_often << k for k, slot in enumerate(spec.rule.slots)),
         "AXES": spec.rule.axis_column,
         "IN_BLOCKS": bool(spec.headers),
         "EMITS": len(targets),

@@ -88,7 +88,7 @@ def test_the_costly_optimizers_agree(device, optimizer, dtype, chosen, capsys):
     [
         ("adafactor", {"reduce": 2 + 6, "update": 10, "held": 6}, {"reduce": 10, "update": 18, "held": 10}),
         ("schedule-free", *[{"update": 26, "held": 14}] * 2),
-        ("prodigy", *[{"reduce": 14, "update": 42, "held": 22}] * 2),
+        ("prodigy", *[{"reduce": 14, "update": 38, "held": 22}] * 2),
         ("muon", {"update": 8 + 20, "held": 10}, {"update": 26, "held": 14}),
     ],
 )

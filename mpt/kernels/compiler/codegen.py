@@ -54,7 +54,7 @@ def compile_rule(name: str, traced: Trace) -> Rule:
     source = "\n\n".join([prepare.source, *(_walk(key, *walk, streams, coefs) for key, walk in walks.items())])
     kinds = [[(node.op.name, node.op == Op.AXIS_SUM and node.detail) for node in step.nodes] for step in steps]
     layout = (
-        [(int(slot.narrowest), slot.is_assigned) for slot in slots],
+        [(int(slot.narrowest), slot.changes_often) for slot in slots],
         list(map(int, streams.extents.values())),
         prepare.layout,
     )

@@ -169,7 +169,6 @@ def _trace_once(rule: Callable[..., Any], declared: Sequence[Slot], hypers: Mapp
         new = {name: _new_value(graph, slots[name], node) for name, node in given.items() if node is not old[name]}
         nodes = in_order([w._operand(result), *new.values(), *graph.totals])
         touched = {*new, *(node.detail for node in nodes if node.op == Op.SLOT)}
-        used = [slot._replace(is_assigned=slot.name in new) for slot in slots.values() if slot.name in touched]
         # A slot that starts from the weight is written even if the rule only reads it.
         new = {k: new.get(k, old[k]) for k in old if k in new or (k in touched and slots[k].starts_from_weight)}
         _check_state(graph, nodes, new, [slot for slot in declared if slot.name in touched])
@@ -178,7 +177,14 @@ def _trace_once(rule: Callable[..., Any], declared: Sequence[Slot], hypers: Mapp
         raise (FormError if graph.has_read_form else TypeError)(*located(rule, error, problem).args) from error
     finally:
         being_traced.reset(token)
+    stands = {k for k in new if slots[k].starts_from_weight and _mostly_stands(old[k], new[k])}
+    used = [slot._replace(changes_often=slot.name not in stands) for slot in slots.values() if slot.name in touched]
     return Trace(used, result._node, new, graph.totals, len(live), graph.form if graph.has_read_form else None)
+
+
+def _mostly_stands(old: Node, new: Node) -> bool:
+    """Whether a slot keeps its value, unless perhaps a condition on scalars sets it anew."""
+    return new is old or (new.op == Op.WHERE and new.operands[0].is_scalar and old in new.operands[1:])
 
 
 def _check_state(graph: Graph, nodes: list[Node], new: Mapping[str, Node], touched: list[Slot]) -> None:

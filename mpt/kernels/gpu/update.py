@@ -143,9 +143,9 @@ def update_pass(spec: UpdateSpec) -> Pass:
     traits = Traits(Limits(registers=registers, shared_bytes=0), Blocks.UNROLLED)
     streams = tuple(spec.streams.items())
     job = Pass(kernel, tensors, candidates, streams, spec.bytes_moved, spec.width, traits)
-    # It seldom stores a slot that it only starts, or the master of a weight that it keeps. Its code has those stores.
+    # It seldom stores some slots, or the master of a weight that it keeps. But its code has those stores.
     seldom = [
-        Row.STATE + k for k in range(spec.rule.updated) if not spec.rule.slots[k].is_assigned and not spec.emitted
+        Row.STATE + k for k in range(spec.rule.updated) if not spec.rule.slots[k].changes_often and not spec.emitted
     ]
     written = (*spec.written, *seldom, *[Row.MASTER] * (spec.rule.keeps_weight and Row.MASTER in spec.streams))
     return job._replace(headers=spec.headers, rule=spec.rule, read=spec.read, written=written)

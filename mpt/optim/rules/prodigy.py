@@ -41,7 +41,6 @@ class Prodigy(Optimizer):
         b3 = b2**0.5 if hp.beta3 is None else hp.beta3
         d, d_max = (torch.where(each == 0, hp.d0, each) for each in (state.d, state.d_max))
         size = d * hp.lr * ((1 - b2 ** (k + 1)) ** 0.5 / (1 - b1 ** (k + 1)) if hp.use_bias_correction else 1)
-        state.p0 = torch.where(k == 0, w, state.p0)  # weights may be loaded after a step that has moved nothing
         if not hp.decouple:
             g = with_l2(g, w, hp.weight_decay)
 
@@ -52,7 +51,9 @@ class Prodigy(Optimizer):
         state.exp_avg_sq = keep2 * state.exp_avg_sq + d * d * (1 - keep2) * g * g
         state.s = keep3 * state.s + is_on * d / hp.d0 * (d if hp.safeguard_warmup else size) * g
         distance = torch.where(state.p0 == w, 0.0, state.p0 - w)  # an infinite weight (a mask, say) must not spoil d
-        numerator = b3 * state.d_numerator + total(d / hp.d0 * size * (g * distance).sum())
+        # Weights may be loaded after a step that has moved nothing, so the start follows them until one does.
+        state.p0, progress = torch.where(k == 0, w, state.p0), torch.where(k == 0, 0.0, (g * distance).sum())
+        numerator = b3 * state.d_numerator + total(d / hp.d0 * size * progress)
         denominator = total(is_on * state.s.abs().sum())
 
         # Until some gradient is not zero, nothing moves.
