@@ -245,7 +245,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         shard_group, status = state.pop("_shard_group", None), state.pop("_status", None)
         super().__setstate__(state)  # which puts state and groups in place at once
         if "_itself" not in vars(self):
-            self._start(Stepper(shard_group and shard_group.group, StepStatus.from_data(status)))
+            self._start(Stepper(shard_group and shard_group.group, None, StepStatus.from_data(status)))
 
 
 class _CopiedOnly:

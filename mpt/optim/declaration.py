@@ -32,7 +32,7 @@ GROUP_OPTIONS = {
 # Accepted, so that mpt's optimizers stand in for torch's.
 TORCH_FLAGS = {"foreach": None, "capturable": False, "differentiable": False, "fused": None}
 _RESERVED = {*GROUP_OPTIONS, *TORCH_FLAGS, "params", "param_names", "replicated"}
-_RESERVED |= {"max_grad_norm", "skip_nonfinite", "shard_group", "skip_grad_norm"}
+_RESERVED |= {"max_grad_norm", "skip_nonfinite", "shard_group", "replica_group", "skip_grad_norm"}
 _KINDS_OF_SLOT = {
     "row": Extent.ROW,
     "column": Extent.COLUMN,

@@ -73,6 +73,7 @@ class Optimizer(FusedOptimizer):
         skip_nonfinite: bool = True,
         shard_group: "torch.distributed.ProcessGroup | None" = None,
         skip_grad_norm: float | None = None,
+        replica_group: "torch.distributed.ProcessGroup | None" = None,
         **options: Any,
     ) -> None:
         declaration.check(kind := type(self))
@@ -93,7 +94,7 @@ class Optimizer(FusedOptimizer):
         self.defaults |= dict.fromkeys(declaration.globals_of(kind), 0.0)
         self.defaults |= {evaluation.MODE_KEY: True} if evaluation.is_declared(kind) else {}
         self.max_grad_norm, self.skip_grad_norm, self.skip_nonfinite = max_grad_norm, skip_grad_norm, skip_nonfinite
-        self._start(Stepper(frameworks.shard_group_of(shard_group)))
+        self._start(Stepper(frameworks.shard_group_of(shard_group), replica_group))
         self._read([self.defaults])
         super().__init__(params, self.defaults)
         self.state = State(dict)

@@ -44,8 +44,8 @@ Measured = dict[tuple[int, ...], list[torch.Tensor]]
 class Stepper:
     """Takes weights, gradients, state and settings to one queue of launches, and keeps what its steps come to."""
 
-    def __init__(self, shard_group: Any, status: StepStatus | None = None) -> None:
-        self.shard_group, self.status = shard_group, status or StepStatus({}, {})
+    def __init__(self, shard_group: Any, replica_group: Any = None, status: StepStatus | None = None) -> None:
+        self.shard_group, self.replica_group, self.status = shard_group, replica_group, status or StepStatus({}, {})
         self.inputs = _NO_INPUTS
         # Gives positions, and the norms that the last step found there.
         self.last_norms: Callable[[], tuple[torch.Tensor, torch.Tensor]] | None = None

@@ -52,7 +52,9 @@ class MasterOptimizer(FusedOptimizer):
             )
         self.max_grad_norm, self.skip_nonfinite = max_grad_norm, skip_nonfinite
         self.skip_grad_norm = options.pop("skip_grad_norm", None)
-        self._start(Stepper(frameworks.shard_group_of(options.pop("shard_group", None))))
+        self._start(
+            Stepper(frameworks.shard_group_of(options.pop("shard_group", None)), options.pop("replica_group", None))
+        )
         self._inner: Any = None
         self._stand_ins: dict[torch.Tensor, torch.Tensor] = {}
         self._widened = State(dict)  # the stepper's state: masters, and gradients in fp32
