@@ -341,7 +341,9 @@ def _identity(optimizer: torch.optim.Optimizer) -> int:
 
 
 def _with_gradients(optimizer: torch.optim.Optimizer) -> list[ParamRef]:
-    """One parameter for each gradient."""
+    """One parameter for each gradient. After `accumulate()`, stand-ins whose gradients are the sums."""
+    if (fused := _fused_within(optimizer)) and fused._stepper.sums.are_used:
+        return fused._stepper.sums.stand_ins(fused._parameters().refs)
     return list(
         {id(ref.param.grad): ref for ref in param_refs(optimizer.param_groups) if ref.param.grad is not None}.values()
     )

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from mpt.engine import buffers
-from mpt.engine.distributed import shards
+from mpt.engine.distributed import ranks, shards
 from mpt.engine.layouts import Layout
 from mpt.kernels.specs import MatrixFunction, MatrixPass, Rule, TotalPass
 
@@ -20,6 +21,7 @@ class Matrices(NamedTuple):
     param: torch.Tensor
     layout: Layout  # of its shard
     rule: Rule
+    replica_group: Any = None  # the ranks that hold the same plain tensor, with the same gradient
 
     @property
     def device(self) -> torch.device:
@@ -36,6 +38,8 @@ class Matrices(NamedTuple):
     @property
     def ranks(self) -> int:
         """Among which a batch of such parameters is dealt out."""
+        if self.replica_group is not None:
+            return dist.get_world_size(self.replica_group)
         return self.param.device_mesh.size() if self.is_gathered else 1  # type: ignore[attr-defined]
 
     @property
@@ -139,5 +143,10 @@ class Batches:
         stack = self._stacks[number, matrix_pass.writes[0]]
         if like.is_gathered:
             stack.copy_(shards.map_wholes(apply_, stack, like.param))
+        elif like.replica_group is not None:
+            share, rank = len(stack) // like.ranks, dist.get_rank(like.replica_group)
+            apply_(stack[: len(self._batches[number].rows)][rank * share :][:share])
+            in_memory = stack.as_strided((like.ranks, share * like.pitch), (share * like.pitch, 1))
+            in_memory.copy_(ranks.all_gathered(in_memory[rank], like.replica_group))
         else:
             apply_(stack)

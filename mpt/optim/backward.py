@@ -71,6 +71,11 @@ class InBackward:
                 raise RuntimeError(
                     f"in_backward() cannot work with {name}, which needs the global norm first; {_REMEDY}"
                 )
+        if self._stepper.sums.are_used:
+            raise RuntimeError(
+                "in_backward() cannot work with replica_group or after accumulate(), whose sums are whole only in "
+                "step(); use an ordinary step(), or let earlier micro-batches add up in .grad"
+            )
         if self in _open_blocks:
             raise RuntimeError("in_backward() is already open for this optimizer; use one block around backward()")
         self._swap.before_update()
@@ -98,7 +103,7 @@ class InBackward:
 
         In a shard group, other ranks may have gradients where this one has none, and would wait for it.
         """
-        stepped = self._stepped
+        stepped = None if self._stepper.sums.are_used else self._stepped
         return bool(stepped and self._stepper.shard_group is None and all(grad is None for grad in stepped.grads()))
 
     def forget_step(self) -> None:

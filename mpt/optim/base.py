@@ -9,14 +9,17 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from mpt.engine.admission import DeviceScalar, check_not_tracing
+from mpt.engine.distributed import shards
 from mpt.engine.settings import GroupSettings, Scalar, Settings, StepSettings
 from mpt.engine.status import StepStatus
 from mpt.kernels.tables import ALARM_STREAK, OnNonfinite
 from mpt.optim import averages, frameworks
 from mpt.optim.groups import Group, GroupSpec, ParamIndex, ParamRef, param_refs
 from mpt.optim.masters import Masters
+from mpt.optim.parameters import ParamList
 from mpt.optim.state.tensors import States
 from mpt.optim.stepper import Stepper
 from mpt.optim.swap import Swap
@@ -73,15 +76,23 @@ class FusedOptimizer(torch.optim.Optimizer):
     def skip_grad_norm(self, limit: float | None) -> None:
         self._skip_grad_norm = _norm_limit(limit, "skip_grad_norm", "skip")
 
+    def _process_groups(self) -> dict[str, Any]:
+        return {"shard_group": self._stepper.shard_group, "replica_group": self._stepper.replica_group}
+
     def _take_over_group_keys(self, group: Group, leave: Iterable[str] = ()) -> None:
         keywords = {key: getattr(self, key) for key in ("max_grad_norm", "skip_grad_norm", "skip_nonfinite")}
         keywords = {key: value for key, value in keywords.items() if key not in leave}
-        frameworks.take_over_group_keys(group, keywords | {"shard_group": self._stepper.shard_group})
+        frameworks.take_over_group_keys(group, keywords | self._process_groups())
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """Asks torch's scaler to leave the unscaling to us. It refuses fp16 gradients otherwise; but with
         this set, Lightning refuses `gradient_clip_val` and Accelerate misses skips, so it is set only then."""
+        if self._stepper.sums.are_used and frameworks.stepped_by_grad_scaler() is not None:
+            raise RuntimeError(
+                "torch.amp.GradScaler looks at .grad, and sees neither the sums of accumulate() nor other replicas' "
+                "gradients; use mpt.LossScaler"
+            )
         params = (param for group in self.param_groups for param in group["params"])
         dtypes = (param.grad_dtype if param.grad is None else param.grad.dtype for param in params)
         # With a shard group, one rank could otherwise skip the step that the others wait in.
@@ -134,6 +145,30 @@ class FusedOptimizer(torch.optim.Optimizer):
             found.append(known.get(options) or known.setdefault(options, self._read_group(group)))
         specs, settings = zip(*found, strict=True)
         return list(specs), settings
+
+    @torch._disable_dynamo
+    def accumulate(self) -> None:
+        """Adds every `.grad` to a sum in fp32, and frees it. `step()` takes the sums; see docs/distributed.md."""
+        check_not_tracing()
+        refs = self._parameters().refs
+        is_among_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        for ref in refs if is_among_ranks and not any(self._process_groups().values()) else ():
+            if ref.param.grad is not None and not shards.is_distributed(ref.param):
+                raise RuntimeError(
+                    f"{ref.name} is a plain tensor in a run of several ranks, and DDP cannot average the sums of "
+                    "accumulate(); give the optimizer the replica_group that holds the same parameters, or the "
+                    "shard_group that holds different ones"
+                )
+        self._stepper.sums.add(refs)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Also drops the sums of `accumulate()`."""
+        if not self._stepper.sums.wait_out_priming():
+            self._stepper.sums.clearing().run()
+        super().zero_grad(set_to_none)
+
+    def _parameters(self) -> ParamList:
+        return self._stepper.parameters(self.param_groups, self._read(self.param_groups)[0], self._fused_state())
 
     def _step(self, grad_norm: torch.Tensor | None = None) -> None:
         check_not_tracing()
@@ -225,6 +260,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         """`model.state_dict()`, with copies of the optimized weights in full fp32, or with `ema` of their averages.
         DTensors stay DTensors."""
         masters = self._masters()
+        if self._stepper.shard_group is not None:
+            ours = {id(ref.param) for ref in param_refs(self.param_groups)}
+            if any(p.requires_grad and p.itemsize < 4 and id(p) not in ours for p in model.parameters()):
+                warnings.warn(
+                    "other ranks of the shard_group keep the masters of some of this model's parameters, which have "
+                    "only their 16 bits here; call master_state_dict on every rank, and join the entries in fp32",
+                    stacklevel=2,
+                )
         read = masters.get if ema and not self._swap.is_evaluating else self._master_reader()
         return masters.state_dict(model, averages.reader(masters, read) if ema else read)
 
@@ -236,29 +279,33 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: getattr(self, name) for name in ("_max_grad_norm", "_skip_grad_norm", "skip_nonfinite")}
-        kept["_shard_group"] = self._stepper.shard_group and _CopiedOnly(self._stepper.shard_group)
+        kept |= {f"_{name}": group and _CopiedOnly(group, name) for name, group in self._process_groups().items()}
         return {**super().__getstate__(), **kept, "_status": self._stepper.status.as_data()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """As in torch, loading a checkpoint comes here too, with only the state and the groups."""
         state = dict(state)
-        shard_group, status = state.pop("_shard_group", None), state.pop("_status", None)
+        copied, status = (
+            [state.pop(key, None) for key in ("_shard_group", "_replica_group")],
+            state.pop("_status", None),
+        )
         super().__setstate__(state)  # which puts state and groups in place at once
         if "_itself" not in vars(self):
-            self._start(Stepper(shard_group and shard_group.group, None, StepStatus.from_data(status)))
+            shard_group, replica_group = (each and each.group for each in copied)
+            self._start(Stepper(shard_group, replica_group, StepStatus.from_data(status)))
 
 
 class _CopiedOnly:
     """A process group, which a copy of the optimizer can stay in, and a pickle cannot."""
 
-    def __init__(self, group: Any) -> None:
-        self.group = group
+    def __init__(self, group: Any, name: str) -> None:
+        self.group, self._name = group, name
 
     def __deepcopy__(self, memo: Any) -> "_CopiedOnly":
         return self
 
     def __reduce__(self) -> Any:
-        raise TypeError("an optimizer with a shard_group cannot be pickled; save its state_dict()")
+        raise TypeError(f"an optimizer with a {self._name} cannot be pickled; save its state_dict()")
 
 
 def _norm_limit(limit: Any, name: str, verb: str) -> float | None:

@@ -124,11 +124,13 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 
 def shard_group_of(given: Any) -> Any:
     """The process group over which an optimizer's plain-tensor parameters are sharded, or None."""
-    if given is None:
-        return _group_of_calling_zero()
-    if not dist.is_available() or not isinstance(given, dist.ProcessGroup):
+    return _group_of_calling_zero() if given is None else checked_group(given, "shard_group")
+
+
+def checked_group(given: Any, name: str) -> Any:
+    if given is not None and not (dist.is_available() and isinstance(given, dist.ProcessGroup)):
         raise TypeError(
-            f"Invalid shard_group: {given!r}; pass a process group that this rank is in, such as "
+            f"Invalid {name}: {given!r}; pass a process group that this rank is in, such as "
             "torch.distributed.group.WORLD or mesh.get_group()"
         )
     return given
@@ -151,8 +153,8 @@ def take_over_group_keys(group: dict[str, Any], keywords: dict[str, Any]) -> Non
     for key, value in keywords.items():
         if group.get(key) not in (None, value):
             raise ValueError(f"{key} holds for the whole optimizer, not for one group; pass it to the constructor")
-    if "shard_group" in group:
-        group["shard_group"] = None  # the wrapper copies this back, which keeps its checkpoints picklable
+    for key in group.keys() & {"shard_group", "replica_group"}:
+        group[key] = None  # the wrapper copies this back, which keeps its checkpoints picklable
 
 
 def check_not_orphaned(params: list[torch.Tensor], state: Any) -> None:

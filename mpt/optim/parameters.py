@@ -124,7 +124,7 @@ class BoundParameters:
         # All parameters together have all groups, so that every rank makes the same collectives.
         self._groups = sorted({ref.group for ref in refs}) if subset else list(range(len(params.specs)))
 
-    def bind(self, grads: Grads, state: States, shard_group: Any, status: StepStatus) -> Operands:
+    def bind(self, grads: Grads, state: States, shard_group: Any, replica_group: Any, status: StepStatus) -> Operands:
         """Gives state to those that lack it, once all else has been checked."""
         params, bound_grads = self._list, list(compress(grads, self._is_bound))
         specs = [state_spec(ref, params.specs[ref.group]) for ref in self._refs]
@@ -135,7 +135,7 @@ class BoundParameters:
             (Ranks(replications), StepStatus({}, {})) if self._subset else (Ranks(replications, shard_group), status)
         )
         with torch.inference_mode(False):
-            batches = Batches(list(map(_matrices, specs)), params.scratch)
+            batches = Batches([_matrices(spec, replica_group) for spec in specs], params.scratch)
         change, groups = materialize(specs, state, bound_grads), {group: k for k, group in enumerate(self._groups)}
         entries = [
             self._entry(row, spec, bound_grads[row])._replace(
@@ -223,8 +223,9 @@ def _addresses(spec: StateSpec, values: Values, scratch: dict[int, torch.Tensor]
     return {column: admission.admit(tensor, name, [tensor.dtype]) for column, tensor in tensors.items()}
 
 
-def _matrices(state: StateSpec) -> Matrices | None:
+def _matrices(state: StateSpec, replica_group: Any) -> Matrices | None:
     ref, rule = state.ref, state.group.rule
     for each in rule.matrix_passes:
         each.function.matrix_shape(ref.param.shape, ref.name)
-    return Matrices(ref.param, state.layout, rule) if rule.matrix_passes else None
+    replicas = None if shards.is_distributed(ref.param) else replica_group
+    return Matrices(ref.param, state.layout, rule, replicas) if rule.matrix_passes else None

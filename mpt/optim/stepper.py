@@ -17,6 +17,8 @@ from mpt.engine.status import StepStatus
 from mpt.kernels.decisions import has_finite_norm
 from mpt.kernels.launches import ASSIGNMENT, Launch
 from mpt.kernels.tables import Partial
+from mpt.optim import frameworks
+from mpt.optim.accumulation import Sums
 from mpt.optim.groups import Group, GroupSpec
 from mpt.optim.parameters import BoundParameters, Grads, ParamList, Subset
 from mpt.optim.state.tensors import States
@@ -45,8 +47,10 @@ class Stepper:
     """Takes weights, gradients, state and settings to one queue of launches, and keeps what its steps come to."""
 
     def __init__(self, shard_group: Any, replica_group: Any = None, status: StepStatus | None = None) -> None:
-        self.shard_group, self.replica_group, self.status = shard_group, replica_group, status or StepStatus({}, {})
-        self.inputs = _NO_INPUTS
+        self.shard_group, self.status = shard_group, status or StepStatus({}, {})
+        self.replica_group = frameworks.checked_group(replica_group, "replica_group")
+        self.inputs, self.sums = _NO_INPUTS, Sums(replica_group)
+        self.summed: set[int] = set()  # the ids of the parameters whose gradient in the last step was a sum
         # Gives positions, and the norms that the last step found there.
         self.last_norms: Callable[[], tuple[torch.Tensor, torch.Tensor]] | None = None
         self._params: ParamList | None = None
@@ -74,7 +78,7 @@ class Stepper:
         if not bound or not (operands := bound.try_bind(grads, state)):
             self._bound.pop(subset, None)
             bound = BoundParameters(params, subset, grads, state)
-            operands = bound.bind(grads, state, self.shard_group, self.status)
+            operands = bound.bind(grads, state, self.shard_group, self.replica_group, self.status)
             self.status = self.status if subset else bound.binding.plan.status
             self._bound[subset] = bound
         call = bound.binding.prepare(operands, bound.settings_of_groups(settings), Stages(measures))
@@ -87,11 +91,17 @@ class Stepper:
         self, params: ParamList, groups: list[Group], state: States, settings: Settings, measures: bool
     ) -> PreparedCall:
         """On all parameters."""
-        grads, record = params.grads() if self.inputs.grads is None else self.inputs.grads, self.inputs.record
+        grads, record, ending = self.inputs.grads, self.inputs.record, []
+        if self.sums.are_used and not self.sums.wait_out_priming():
+            if grads is not None:
+                raise ValueError("a context takes its gradients as they are; leave replica_group out, and average them")
+            grads, ending = self.sums.close(params.refs), [self.sums.clearing()]
+        grads = params.grads() if grads is None else grads
+        self.summed = {id(p) for p, g in zip(params.tensors, grads, strict=True) if g is not None} if ending else set()
         call = self.prepare(params, None, grads, state, settings, measures)
         if call.plan.joint:
             _share_globals(call.plan.joint.globals, groups)
-        call.run(*(record(self.status.live_nonfinite) if record else ()))
+        call.run(*ending, *(record(self.status.live_nonfinite) if record else ()))
         self.last_norms = partial(norms.by_position, call.plan) if measures else None
         self.status.has_norm = measures or settings.step.has_norm
         return call

@@ -207,15 +207,18 @@ class MasterOptimizer(FusedOptimizer):
         for ref in chosen:
             masters.set([(ref, masters.get(ref))])
 
+    def _has_gradient(self, param: torch.Tensor) -> bool:
+        return param.grad is not None or id(param) in self._stepper.summed
+
     def _trained(self) -> list[ParamRef]:
-        return [ref for ref in param_refs(self.param_groups) if ref.param.grad is not None]
+        return [ref for ref in param_refs(self.param_groups) if self._has_gradient(ref.param)]
 
     def _widen(self, grad_norm: torch.Tensor | None = None) -> bool:
         """Leaves fp32 gradients on the stand-ins, unless the step is to be skipped."""
         self._step(grad_norm)
         for group in self.param_groups:
             for param in group["params"]:
-                self._stand_in(param).grad = None if param.grad is None else self._widened[param]["grad"]
+                self._stand_in(param).grad = self._widened[param]["grad"] if self._has_gradient(param) else None
         return not (self._stepper.status.has_norm and self.step_skipped.item())
 
     def _evaluate(self, closure: Callable[[], Any]) -> Any:

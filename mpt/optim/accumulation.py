@@ -1,0 +1,119 @@
+"""Sums of micro-batches' gradients in fp32, and their average over the ranks that hold the same parameters."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from mpt.engine import buffers, layouts, operations, transfer
+from mpt.engine.admission import Operand
+from mpt.engine.distributed import ranks, shards
+from mpt.kernels.launches import ASSIGNMENT, Launch, Queue, run_uninterrupted
+from mpt.optim import frameworks
+from mpt.optim.groups import ParamRef
+
+
+def _kind(ref: ParamRef) -> tuple[Any, ...]:
+    """What its sum is made for."""
+    return id(ref.param), ref.weight.shape, ref.weight.device
+
+
+class Sums:
+    """One flat buffer for each device's plain tensors, and one for its shards. They are kept from step to step."""
+
+    def __init__(self, replica_group: Any) -> None:
+        self._replica_group = replica_group
+        self._kinds: list[tuple[Any, ...]] = []
+        self._refs: list[ParamRef] = []  # the parameters that have a place, kept so that their ids stay theirs
+        self._views: dict[int, torch.Tensor] = {}  # by the parameter's id
+        # Each buffer of plain tensors, its parameters, and its end, which has a flag for each: whether it was reached.
+        self._replicated: list[tuple[torch.Tensor, list[ParamRef], torch.Tensor]] = []
+        # The ids of the parameters that have been reached since the last step. Only their sums mean anything.
+        self._reached: set[int] = set()
+        self._is_closed = [False]  # once they have been averaged, or a scaler has unscaled them
+
+    @property
+    def are_used(self) -> bool:
+        """Whether the next step takes the sums, and not `.grad`."""
+        return bool(self._reached) or self._replica_group is not None
+
+    def wait_out_priming(self) -> bool:
+        """A distributed checkpoint makes the state by a step on zeros and a `zero_grad()`. Those leave the sums."""
+        return bool(self._reached) and frameworks.is_distributed_checkpoint_calling()
+
+    def _make_room(self, refs: Sequence[ParamRef]) -> None:
+        """For all that may get a gradient, so that replicas agree on the buffers. What has been summed moves along."""
+        refs = [r for r in refs if r.param.requires_grad or r.param.grad is not None or id(r.param) in self._reached]
+        refs = [ref for ref in refs if not torch.nn.parameter.is_lazy(ref.param)]
+        if (kinds := list(map(_kind, refs))) == self._kinds:
+            return
+        by_place, views, replicated = defaultdict(list), {}, []
+        for ref in refs:
+            by_place[ref.weight.device, shards.is_distributed(ref.param)].append(ref)
+        with torch.inference_mode(False), torch.no_grad():
+            for (device, is_sharded), members in by_place.items():
+                places = [*(layouts.layout_of(ref.weight) for ref in members), (torch.Size([len(members)]), (1,))]
+                flat, (*found, flags) = buffers.allocate(places, torch.float32, device)
+                views |= {id(r.param): shards.wrapped_like(v, r.param) for r, v in zip(members, found, strict=True)}
+                replicated += [] if is_sharded else [(flat, members, flags)]
+            for key in self._reached & views.keys():
+                shards.local(views[key]).copy_(shards.local(self._views[key]))
+        vars(self).update(_kinds=kinds, _refs=refs, _views=views, _replicated=replicated)
+
+    def add(self, refs: Sequence[ParamRef]) -> None:
+        """Adds each `.grad` and frees it, all or none. The first is copied, so no pass has to clear the sums."""
+        given = [ref for ref in refs if ref.param.grad is not None]
+        if given and self._is_closed[0]:
+            raise RuntimeError(
+                f"{given[0].name} got a gradient after the sums of accumulate() were unscaled or averaged; "
+                "finish all backward passes before unscale_() and step(), or begin anew with zero_grad()"
+            )
+        self._make_room(refs)
+        calls = []
+        for is_reached, operation in ((False, operations.copy), (True, operations.add)):
+            if chosen := [ref for ref in given if (id(ref.param) in self._reached) == is_reached]:
+                name = partial(_gradient_name, chosen)
+                sums, grads = [self._views[id(r.param)] for r in chosen], [r.param.grad for r in chosen]
+                calls.append(operation(Operand(sums, name), Operand(grads, name)))
+        freeing = (partial(setattr, ref.param, "grad", None) for ref in given)
+        noting = partial(self._reached.update, [id(ref.param) for ref in given])
+        launches = [launch for call in calls for launch in call.queue.launches]
+        Queue([*launches, Launch(ASSIGNMENT, (noting, *freeing), native=True)]).run()
+
+    def close(self, refs: Sequence[ParamRef]) -> list[torch.Tensor | None]:
+        """The step's gradient for each. The first call is a collective, if there are replicas."""
+        self.add(refs)
+        if not self._is_closed[0]:
+            run_uninterrupted(self._average, partial(self._is_closed.__setitem__, 0, True))
+        return [self._views[id(ref.param)] if id(ref.param) in self._reached else None for ref in refs]
+
+    def stand_ins(self, refs: Sequence[ParamRef]) -> list[ParamRef]:
+        """For code that looks at `.grad`: in place of each parameter that has a sum, a tensor with that as its own."""
+        found = []
+        for ref, grad in zip(refs, self.close(refs), strict=True):
+            if grad is not None:
+                found.append(ref._replace(param=grad.detach()))
+                found[-1].param.grad = grad
+        return found
+
+    @torch.no_grad()
+    def _average(self) -> None:
+        for flat, members, flags in self._replicated if self._replica_group is not None else ():
+            reached = np.array([id(ref.param) in self._reached for ref in members], np.float32)
+            if stale := [self._views[id(ref.param)] for ref, flag in zip(members, reached, strict=True) if not flag]:
+                torch._foreach_zero_(stale)
+            transfer.send(reached, flags)
+            ranks.all_reduce_(flat, self._replica_group).div_(dist.get_world_size(self._replica_group))
+            if stale:  # only then does the host wait, to learn what other ranks have reached
+                self._reached.update(id(r.param) for r, flag in zip(members, flags.tolist(), strict=True) if flag)
+
+    def clearing(self) -> Launch:
+        return Launch(ASSIGNMENT, (self._reached.clear, partial(self._is_closed.__setitem__, 0, False)), native=True)
+
+
+def _gradient_name(refs: Sequence[ParamRef], index: int) -> str:
+    return f"the gradient of {refs[index].name}"
