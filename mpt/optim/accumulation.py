@@ -51,7 +51,7 @@ class Sums:
         refs = [ref for ref in refs if not torch.nn.parameter.is_lazy(ref.param)]
         if (kinds := list(map(_kind, refs))) == self._kinds:
             return
-        by_place, views, replicated = defaultdict(list), {}, []
+        by_place, views, replicated = defaultdict(list), dict[int, torch.Tensor](), []
         for ref in refs:
             by_place[ref.weight.device, shards.is_distributed(ref.param)].append(ref)
         with torch.inference_mode(False), torch.no_grad():

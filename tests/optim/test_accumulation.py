@@ -110,7 +110,7 @@ def accumulated(**options):
 
 
 def test_zero_grad_drops_the_sums_and_a_copy_has_none():
-    model, opt = accumulated()
+    _, opt = accumulated()
     (twin := copy.deepcopy(opt)).step()
     opt.zero_grad()
     opt.step()
@@ -154,7 +154,7 @@ def test_after_an_interrupt_at_any_line_each_gradient_counts_once():
         model, opt = start()
         interrupt(opt.accumulate, line, visit)
         opt.step()
-        assert_sums(opt, model, [micro_batch(0), micro_batch(1)])
+        assert_equal(opt.master_weights(model.matrix), -micro_batch(0)["matrix"] - micro_batch(1)["matrix"])
 
 
 def torchs_scaler(model, opt):
