@@ -37,9 +37,7 @@ class Joint:
         self._group, self._rule = min(rules, key=lambda pair: (pair[1].of_globals is None, pair[0]))
         self._scalars, self._shard_group = _shared_scalars(self._rule), shard_group
         for group, rule in rules:
-            is_like = rule.total_passes == self._rule.total_passes and set(_shared_scalars(rule)) <= set(self._scalars)
-            formulas = (each.of_globals and each.of_globals.digest for each in (rule, self._rule))
-            if not is_like or (group == self._group and len(set(formulas) - {None}) > 1):
+            if not self._agrees(rule, group):
                 raise TypeError(
                     f"the rule {rule.name} does not take the same totals, or keep the same globals, for all groups and "
                     "shapes; call mpt.total() and assign globals outside its `if`s"
@@ -57,6 +55,17 @@ class Joint:
         self.globals = {str(name): transfer.to_device(np.zeros(()), devices[0]) for name in names}
         self._tables: list[Tables] = []
         self._views: list[torch.Tensor] = []  # every address in a table is that of a live tensor
+
+    def _agrees(self, rule: Rule, group: int) -> bool:
+        """Whether that rule would find in the shared scalars what it expects there, at the time it reads them."""
+        first = self._rule
+        if rule.total_passes != first.total_passes or not set(_shared_scalars(rule)) <= set(self._scalars):
+            return False
+        if group == self._group and rule.of_globals and first.of_globals:
+            ours, theirs = first.of_globals, rule.of_globals
+            return (ours.digest, ours.scalars) == (theirs.digest, theirs.scalars)
+        needed = dict(first.needed_totals)
+        return all(needed.get(name, frozenset()) <= totals for name, totals in rule.needed_totals)
 
     def address(self, scalar: Scalar, device: torch.device, position: int | None = None) -> int:
         if scalar.kind == "operand":

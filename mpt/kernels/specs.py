@@ -163,6 +163,7 @@ class Rule(NamedTuple):
     state_reads: tuple[int, ...] = ()  # the address columns of those that `apply` needs
     passes: tuple[Pass, ...] = ()  # before the update; each may depend on those before it
     commits: tuple[StorePass, ...] = ()  # after it, for the slots of rows and columns
+    needed_totals: tuple[tuple[str, frozenset[int]], ...] = ()  # for the new value of each global that it assigns
     of_globals: "Rule | None" = None  # one whose `prepare` works those out, if it has any
     reads: tuple[int, ...] = (Row.GRAD, Row.WEIGHT)  # which of the two its result depends on
     scales: bool = True  # whether the gradient is unscaled and globally clipped first

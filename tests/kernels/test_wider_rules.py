@@ -241,6 +241,51 @@ def test_totals_must_be_the_same_for_every_shape():
     assert all(p.eq(1).all() for p in params)
 
 
+def by_shape(w, g, state, hp, step):
+    name = "a" if w.ndim == 1 else "b"
+    setattr(state, name, getattr(state, name) + 1)
+    return w - g * (state.a + state.b)
+
+
+def by_group(w, g, state, hp, step):
+    """The second group would read `a` before the first group's total is known."""
+    total = mpt.total(g.sum())
+    state.a = state.a + (total if hp.late else 1)
+    return w - g * (state.a * w).sum() * total
+
+
+@cases("rule", {"by-shape": by_shape, "by-group": by_group})
+def test_globals_that_parameters_would_disagree_about_are_refused(rule):
+    a, b = (parameter(torch.ones(shape), "cpu", grad=1.0) for shape in ((2, 2), (2,)))
+    cls = type("Split", (optimizer_class(rule, late=True),), {"slots": {"a": "global", "b": "global"}})
+    with pytest.raises(TypeError, match="outside its `if`s"):
+        cls([a, b] if rule is by_shape else [{"params": [a]}, {"params": [b], "late": False}]).step()
+    assert a.eq(1).all()
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_row_sum_of_state_that_holds_one_number_is_refused(is_kept):
+    def rule(w, g, state, hp, step):
+        rows = state.m.sum(-1, keepdim=True)
+        state.m = g.sum()
+        if is_kept:
+            state.rows = rows
+        return w - (state.m if is_kept else rows)
+
+    cls = type("Filled", (optimizer_class(rule, ["m"]),), {"slots": {"rows": "row"}})
+    with pytest.raises(TypeError, match="holds one number in every element"):
+        cls([parameter(torch.ones(2, 3), "cpu", grad=1.0)]).step()
+
+
+def test_a_parameter_without_elements_adds_zero_to_a_total_over_rows():
+    def rule(w, g, state, hp, step):
+        return w - mpt.total(g.sum(-1, keepdim=True).sum())
+
+    full, empty = (parameter(torch.zeros(shape), "cpu", grad=1.0) for shape in ((2, 3), (2, 0)))
+    optimizer_class(rule)([full, empty]).step()
+    assert full.unique().tolist() == [-6]
+
+
 @pytest.mark.parametrize("kind", [mpt.Adafactor, mpt.AdamWScheduleFree, mpt.Prodigy])
 def test_the_number_of_launches_does_not_grow_with_the_tensors(kind):
     def count(copies):

@@ -184,9 +184,9 @@ def reduced_like(model: Any, shard: torch.Tensor, dims: Collection[int]) -> Any:
     shape = torch.Size([1 if dim in dims else size for dim, size in enumerate(model.shape, -model.ndim)])
     cut = [_module().Replicate() if getattr(p, "dim", model.ndim) - model.ndim in dims else p for p in model.placements]
     described = {"shape": shape, "stride": torch.empty(shape, device="meta").stride()}
-    wrapped = _module().DTensor.from_local(shard, model.device_mesh, cut, **described)
-    wrapped._local_tensor = shard  # see `wrapped_like`
-    return wrapped
+    # Only for its spec: `from_local` would move an offloaded shard to the mesh's device.
+    blank = _module().DTensor.from_local(shard.to("meta"), model.device_mesh, cut, **described)
+    return _module().DTensor(shard, blank._spec, requires_grad=False)
 
 
 def map_wholes(function: Callable[[torch.Tensor], torch.Tensor], stack: torch.Tensor, model: Any) -> torch.Tensor:

@@ -93,6 +93,11 @@ def compile_rule(name: str, traced: Trace) -> Rule:
         state_reads=tuple(column for column in streams.reads(Extent.ELEMENT, applied) if column >= Row.STATE),
         passes=passes[: len(schedule.steps)],
         commits=passes[len(schedule.steps) :],
+        needed_totals=tuple(
+            (key, frozenset(each.detail for each in in_order([node]) if each.op == Op.TOTAL))
+            for key, node in traced.state.items()
+            if node.op == Op.GLOBAL
+        ),
         of_globals=_compile_globals(f"{name}_globals", traced),
     )
 

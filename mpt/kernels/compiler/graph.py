@@ -231,7 +231,11 @@ class Graph:
     def numel(self, x: Node) -> Node:
         if x.is_scalar:
             return self.constant(1)
-        return self.size() if x.is_elementwise else self.div(self.size(), self.size(x.extent.dims))
+        return self.size() if x.is_elementwise else self._without_copies(self.size(), x)
+
+    def _without_copies(self, total: Node, x: Node) -> Node:
+        """A sum over the elements counts a row's value once for each element of the row, if there is any."""
+        return self.div(total, self.maximum(self.size(x.extent.dims), self.constant(1)))
 
     def _sum_of_elements(self, x: Node) -> Node:
         if x.op == Op.MUL and x.operands[0] is x.operands[1]:  # squared in float64, where nothing overflows
@@ -248,7 +252,7 @@ class Graph:
                 x = self.node(Op.AXIS_SUM, self.as_float(x), detail=dim, extent=Extent(x.extent | -dim))
         elif not x.is_scalar:
             total = self._sum_of_elements(x)
-            x = total if x.is_elementwise else self.div(total, self.size(x.extent.dims))
+            x = total if x.is_elementwise else self._without_copies(total, x)
         return self.as_float(x)
 
     def mean(self, x: Node, dims: Iterable[int] | None = None) -> Node:

@@ -196,9 +196,10 @@ def _check_state(graph: Graph, nodes: list[Node], new: Mapping[str, Node], touch
             raise RuleError(f"state.{node.detail} is global, and is assigned twice; keep the first value in a variable")
     # State has a value for each element, so one number that is assigned to it would be summed that many times.
     filled = {name for name, node in new.items() if node.is_scalar}
-    for node in nodes:
-        is_mean = node.op == Op.DIV and node.operands[1] is graph.size()
-        for total in (operand for operand in node.operands if operand.op in REDUCTIONS and not is_mean):
+    uses = [(node, operand) for node in nodes for operand in node.operands] + [(None, each) for each in new.values()]
+    for user, total in uses:
+        is_mean = user is not None and user.op == Op.DIV and user.operands[1].op == Op.FACT
+        if total.op in (*REDUCTIONS, Op.AXIS_SUM) and not is_mean and (user is None or user.op != Op.AXIS_SUM):
             spanned = in_order(total.operands, lambda each: not each.is_scalar)
             inputs = [each for each in spanned if not each.is_scalar and not each.operands]
             if inputs and all(each.op == Op.SLOT and each.detail in filled for each in inputs):

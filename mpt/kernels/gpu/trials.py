@@ -16,6 +16,7 @@ from mpt.kernels.tables import (
     BLOCK,
     CHUNK,
     SETTING_SIZE,
+    Coef,
     Partial,
     Piece,
     Row,
@@ -83,6 +84,7 @@ def _scratch(job: Pass, chunks: int, device: torch.device) -> tuple[Tables, list
         status=torch.zeros(Status.BLAME, dtype=torch.int64, device=device),
         norm=torch.zeros((), dtype=torch.float32, device=device),
     )
+    tables.coefs[0, Coef.UNSCALE] = tables.coefs[0, Coef.COARSE] = 1  # as in most steps, which skip those products
     return tables, streams
 
 
