@@ -17,6 +17,7 @@ from mpt.kernels import backends, eager
 from mpt.optim.base import FusedOptimizer
 from mpt.optim.groups import ParamRef, param_refs
 from mpt.optim.optimizer import Optimizer
+from mpt.optim.text import as_dtype, as_flag
 from mpt.optim.wrapping import MasterOptimizer
 from mpt.policy import DTYPE_NAMES, DTYPES, POLICY_NAMES, Precision, PrecisionPolicy, config_of, resolve
 
@@ -43,7 +44,7 @@ def cast_model(
     device: torch.device | str | int | None = None,
     keep_fp32: Matcher | Iterable[Matcher] | None = (_BatchNorm,),
     buffers: bool = False,
-    grad_dtype: torch.dtype | None = None,
+    grad_dtype: torch.dtype | str | None = None,
     optimizer: Optimizer | MasterOptimizer | None = None,
 ) -> Model:
     """Casts the parameters of `model` in place and returns it.
@@ -54,7 +55,7 @@ def cast_model(
 
     Args:
         model: The module to cast.
-        precision: `torch.float32`, `torch.bfloat16` or `torch.float16`; or a policy, its name or a
+        precision: `torch.float32`, `torch.bfloat16` or `torch.float16`, or its name; or a policy, its name or a
             `PrecisionConfig`, which `select_dtype` resolves for the device that the model is on after the move.
         device: Moves the model there first.
         keep_fp32: Module classes, or globs over the names in `model.named_modules()`. A module that matches
@@ -65,6 +66,7 @@ def cast_model(
             table in bf16 is silently wrong.
         grad_dtype: The dtype in which autograd accumulates the gradients of the parameters outside
             `keep_fp32`. With `None` it follows the parameter, unless `p.grad_dtype` was set before.
+            DDP and FSDP2 do not support it; use the optimizer's `accumulate()` there.
         optimizer: An mpt optimizer over the model's parameters. The values before the cast become its
             masters, so that no bit is lost.
 
@@ -76,12 +78,20 @@ def cast_model(
         raise TypeError(
             f"cast_model needs a torch.nn.Module, got {type(model).__name__}; pass the model itself, not its parameters"
         )
-    if grad_dtype is not None and grad_dtype not in DTYPES:
+    gradients, buffers = as_dtype(grad_dtype), as_flag(buffers, "buffers")
+    if gradients is not None and gradients not in DTYPES:
         raise ValueError(f"grad_dtype must be None, {DTYPE_NAMES}, got {grad_dtype!r}")
     destination = None if device is None else _usable_device(device)
-    dtype = _resolve(precision, model, destination)
+    dtype = _resolve(as_dtype(precision), model, destination)
     kept = _kept_modules(model, keep_fp32)
-    casts = _plan(model, kept, dtype, grad_dtype)
+    casts = _plan(model, kept, dtype, gradients)
+    if gradients not in (None, dtype) and torch.distributed.is_available() and torch.distributed.is_initialized():
+        warnings.warn(
+            f"grad_dtype={gradients} does not work with FSDP2, whose new parameters sum their gradients in {dtype}, "
+            "nor with DDP, which raises in the backward pass; leave it out, and sum micro-batches in fp32 with the "
+            "optimizer's accumulate()",
+            stacklevel=2,
+        )
     if destination is not None:
         _check_move(model, destination)
     values = [] if optimizer is None else _masters(optimizer, casts, destination)

@@ -11,15 +11,19 @@ from typing import Any
 
 import torch
 
+from mpt.optim.text import as_dtype, as_flag
+
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 DTYPE_NAMES = "torch.float32, torch.bfloat16 or torch.float16"
 _GPU_TYPES = ("cuda", "mps", "xpu")
 
 
-def check_dtype(dtype: Any, name: str) -> None:
-    if not isinstance(dtype, torch.dtype) or dtype not in DTYPES:
+def checked_dtype(given: Any, name: str) -> torch.dtype:
+    """From a dtype or its name."""
+    if not isinstance(dtype := as_dtype(given), torch.dtype) or dtype not in DTYPES:
         kind = ValueError if isinstance(dtype, torch.dtype) else TypeError
-        raise kind(f"Invalid {name}: {dtype!r}; use {DTYPE_NAMES}")
+        raise kind(f"Invalid {name}: {given!r}; use {DTYPE_NAMES}, or its name")
+    return dtype
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,9 @@ class PrecisionConfig:
     allow_override: bool = True
 
     def __post_init__(self) -> None:
-        check_dtype(self.cpu_dtype, "cpu_dtype")
-        check_dtype(self.gpu_dtype, "gpu_dtype")
+        for name in ("cpu_dtype", "gpu_dtype"):
+            object.__setattr__(self, name, checked_dtype(getattr(self, name), name))
+        as_flag(self.allow_override, "allow_override")
 
     @classmethod
     def memory_efficient(cls) -> PrecisionConfig:
@@ -90,7 +95,7 @@ Precision = PrecisionPolicy | PrecisionConfig | str | Mapping[str, None]
 def select_dtype(
     device: torch.device | str | int,
     precision: Precision = PrecisionPolicy.DEFAULT,
-    override: torch.dtype | None = None,
+    override: torch.dtype | str | None = None,
 ) -> torch.dtype:
     """The dtype that a policy, its name or a config gives on `device`, which need not be present.
 
@@ -99,7 +104,7 @@ def select_dtype(
     """
     config = config_of(precision)
     if override is not None:
-        check_dtype(override, "override")
+        override = checked_dtype(override, "override")
         if not config.allow_override:
             raise ValueError(f"override={override} is refused, since the config has allow_override=False; leave it out")
     return resolve(device, config, override, stacklevel=3)

@@ -192,7 +192,7 @@ def test_frozen_parameters_get_no_state(device):
     ("arguments", "error", "message"),
     [
         (lambda _: {"precision": torch.float64}, ValueError, "precision must be"),
-        (lambda _: {"precision": "bf16"}, ValueError, "torch.bfloat16"),
+        (lambda _: {"precision": "bf17"}, ValueError, "torch.bfloat16"),
         (lambda _: {"precision": 16}, TypeError, "precision must be"),
         (lambda _: {"grad_dtype": torch.int32}, ValueError, "grad_dtype must be"),
         (lambda _: {"device": "abacus"}, ValueError, "mpt info"),

@@ -74,7 +74,7 @@ def test_a_duplicate_is_still_one_buffer(duplicate):
         "sparse": (({"a": torch.ones(2).to_sparse()},), TypeError, "dense"),
         "dtypes": (({"a": torch.ones(1), "b": torch.ones(1, dtype=FP16)},), ValueError, "'b'.*pass dtype="),
         "devices": (({"a": torch.ones(1), "b": torch.ones(1, device="meta")},), ValueError, "one device"),
-        "dtype": (({"a": torch.ones(1)}, "fp16"), TypeError, "torch.dtype"),
+        "dtype": (({"a": torch.ones(1)}, "fp17"), TypeError, "torch.dtype"),
     },
 )
 def test_bad_arguments_are_explained(arguments, error, message):

@@ -102,7 +102,7 @@ def test_presets():
         "payload": (lambda: PrecisionPolicy.parse({"Default": 1}), ValueError, "to None"),
         "config": (lambda: PrecisionConfig(gpu_dtype=torch.int8), ValueError, "gpu_dtype"),
         "device": (lambda: mpt.select_dtype("abacus"), ValueError, "Invalid device"),
-        "override": (lambda: mpt.select_dtype("cpu", override="fp16"), TypeError, "override"),
+        "override": (lambda: mpt.select_dtype("cpu", override="fp17"), TypeError, "override"),
         "locked": (lambda: mpt.select_dtype("cpu", PrecisionConfig(FP32, FP32, False), BF16), ValueError, "allow_"),
         "dtype": (lambda: MixedPrecisionConfig(torch.float64), ValueError, "dtype"),
         "scale": (lambda: MixedPrecisionConfig(init_scale=-1), ValueError, "init_scale"),

@@ -6,7 +6,8 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from mpt.policy import Precision, check_dtype, config_of, resolve
+from mpt.optim.text import as_flag
+from mpt.policy import Precision, checked_dtype, config_of, resolve
 from mpt.scaler import LossScaler
 
 
@@ -26,7 +27,9 @@ class MixedPrecisionConfig:
     dynamic: bool = True
 
     def __post_init__(self) -> None:
-        check_dtype(self.dtype, "dtype")
+        object.__setattr__(self, "dtype", checked_dtype(self.dtype, "dtype"))
+        for name in ("enabled", "dynamic"):
+            as_flag(getattr(self, name), name)
         new_scaler(self)  # which checks the rest
 
     @classmethod

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from mpt.engine import admission, buffers, layouts
+from mpt.optim.text import as_dtype
 
 
 class FlatBuffer(Mapping[str, torch.Tensor]):
@@ -15,7 +16,7 @@ class FlatBuffer(Mapping[str, torch.Tensor]):
     a multiple of 64 bytes. Tensors of several dtypes need `dtype`. Autograd does not see the copy.
     """
 
-    def __init__(self, named_tensors: Mapping[str, torch.Tensor], dtype: torch.dtype | None = None) -> None:
+    def __init__(self, named_tensors: Mapping[str, torch.Tensor], dtype: torch.dtype | str | None = None) -> None:
         check_sources(named_tensors, "named_tensors")
         sources = list(named_tensors.values())
         if dtype is None:
@@ -25,8 +26,8 @@ class FlatBuffer(Mapping[str, torch.Tensor]):
                     f"{others[0]!r} is {named_tensors[others[0]].dtype}, but the first tensor is {dtype}; "
                     "pass dtype= to say which the buffer holds"
                 )
-        elif not isinstance(dtype, torch.dtype):
-            raise TypeError(f"Invalid dtype: {dtype!r}; pass a torch.dtype such as torch.float32")
+        elif not isinstance(dtype := as_dtype(dtype), torch.dtype):
+            raise TypeError(f"Invalid dtype: {dtype!r}; pass a torch.dtype such as torch.float32, or its name")
         device = sources[0].device if sources else torch.device("cpu")
         with torch.inference_mode(False):
             self._flat, views = buffers.allocate(list(map(layouts.layout_of, sources)), dtype, device)

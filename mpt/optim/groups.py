@@ -13,6 +13,7 @@ from mpt.engine.distributed import shards
 from mpt.kernels.slots import Form
 from mpt.kernels.specs import STATE_DTYPES, Master, Rule
 from mpt.optim.state.formats import StateFormat, format_of
+from mpt.optim.text import as_dtype, as_flag, check_not_number_text
 
 Group = dict[str, Any]
 
@@ -143,6 +144,7 @@ def clip_settings(group: Group) -> tuple[float, float, float]:
     for key in ("clip_value", "adaptive_clip", "adaptive_clip_eps"):
         value, optional = group[key], key != "adaptive_clip_eps"
         if not isinstance(value, numbers.Real) and not (optional and value is None):
+            check_not_number_text(value, key)
             raise TypeError(f"Invalid {key}: {value!r}; pass a number")
         if value is not None and not (float(value) > 0 if optional else 0 <= float(value) < math.inf):
             remedy = "a positive number, or None not to clip" if optional else "a finite number of at least 0"
@@ -152,17 +154,20 @@ def clip_settings(group: Group) -> tuple[float, float, float]:
 
 
 def master_mode(group: Group) -> str:
-    if group.get("differentiable"):
+    if as_flag(group.get("differentiable"), "differentiable"):
         raise ValueError("differentiable=True is not supported, since kernels bypass autograd; use torch.optim")
-    if group["master"] not in ("auto", "split", "fp32", "none"):
-        raise ValueError(f"Invalid master: {group['master']!r}; use 'auto', 'split', 'fp32' or 'none'")
-    return group["master"]
+    mode = group["master"].lower() if isinstance(group["master"], str) else None
+    if mode not in ("auto", "split", "fp32", "none"):  # None could mean the default as well as no master
+        raise ValueError(
+            f"Invalid master: {group['master']!r}; use 'auto', 'split', 'fp32', or the string 'none' to keep no master"
+        )
+    return mode
 
 
 def state_dtype_of(group: Group) -> torch.dtype:
-    if group["state_dtype"] not in tuple(STATE_DTYPES):
+    if (dtype := as_dtype(group["state_dtype"])) not in tuple(STATE_DTYPES):
         raise ValueError(
-            f"Invalid state_dtype: {group['state_dtype']!r}; use torch.float32, torch.bfloat16 or torch.int8 "
-            "(float16 lacks the range for squared gradients)"
+            f"Invalid state_dtype: {group['state_dtype']!r}; use torch.float32, torch.bfloat16 or torch.int8, "
+            "or its name (float16 lacks the range for squared gradients)"
         )
-    return group["state_dtype"]
+    return dtype

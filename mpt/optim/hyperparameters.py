@@ -12,6 +12,7 @@ from mpt.engine.admission import DeviceScalar
 from mpt.engine.settings import Scalar
 from mpt.kernels.compiler.tracers import Tracer
 from mpt.kernels.compiler.tracing import LIVE
+from mpt.optim.text import as_flag, check_not_number_text
 
 
 class Range(NamedTuple):
@@ -42,12 +43,14 @@ def read_hyperparameters(
 ) -> Hyperparameters:
     """`declared` has the defaults. Values are held to their ranges only with `check`."""
     shape, live = [], list[Scalar]()
+    for name in ("maximize", "replicated"):
+        as_flag(group.get(name), name)
     for name, default in declared.items():
         value, allowed = group[name], ranges.get(name)
         if allowed is LIVE_FLAG:
-            value, allowed = float(bool(value)), None
+            value, allowed = float(as_flag(value, name)), None
         elif allowed is FLAG or isinstance(value, np.bool_):
-            value, allowed = bool(value), None
+            value, allowed = as_flag(value, name), None
         if allowed and isinstance(default, tuple):
             if not _is_sequence(value) or len(value := tuple(value)) != len(default):
                 raise ValueError(f"Invalid {name}: {value!r}; pass a pair such as {default}")
@@ -57,6 +60,7 @@ def read_hyperparameters(
         elif allowed:
             shape.append(_number(value, allowed.label, allowed, check, live))
         else:
+            _check_text(value, default, name)
             shape.append(_anything(value, name, live))
     return Hyperparameters(tuple(shape), tuple(live))
 
@@ -65,6 +69,18 @@ def _is_sequence(value: Any) -> bool:
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.ndim == 1 and len(value) > 1
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | set)
+
+
+def _check_text(value: Any, default: Any, name: str) -> None:
+    """A user's rule may take strings, but not one that was meant as the number or the bool that the default is."""
+    if isinstance(default, bool):
+        if isinstance(value, str):
+            as_flag(value, name)
+    elif isinstance(default, int | float):
+        check_not_number_text(value, name)
+    elif isinstance(default, tuple) and isinstance(value, tuple | list):
+        for pair in zip(value, default, strict=False):
+            _check_text(*pair, name)
 
 
 def _anything(value: Any, name: str, live: list[Scalar]) -> Any:
@@ -93,6 +109,7 @@ def _number(value: Any, name: str, allowed: Range | None, check: bool, live: lis
         elif isinstance(value, numbers.Real):
             plain = value = float(value)
         else:
+            check_not_number_text(value, name)
             raise TypeError(f"Invalid {name}: {value!r}; pass a number or a 1-element tensor")
     if check and allowed and not (allowed.low <= plain < allowed.below and -math.inf < plain <= allowed.at_most):
         within = (

@@ -158,7 +158,8 @@ def test_setting_a_master_where_there_is_none_rounds_to_nearest(device, dtype):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [*(("state_dtype", bad) for bad in (FP16, torch.float64, "bfloat16", None)), ("master", None)]
+    ("key", "value"),
+    [*(("state_dtype", bad) for bad in (FP16, torch.float64, "float16", "int4", None)), ("master", None)],
 )
 def test_bad_values_are_refused_before_anything_is_written(device, key, value):
     for kind in (mpt.SGD, mpt.Adam, mpt.AdamW, mpt.Lion):
