@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 import torch
 
 from mpt.optim.hyperparameters import FLAG, LEARNING_RATE, WEIGHT_DECAY, Range, select
+from mpt.optim.namesake import SkipNamesake
 from mpt.optim.optimizer import Optimizer
 
 
-class Adafactor(Optimizer):
+class Adafactor(Optimizer, SkipNamesake, torch.optim.Adafactor):
     """`torch.optim.Adafactor` with fp32 masters, clipping and skipping. A matrix keeps no state for each element.
 
     With `scale_parameter=False` the size of a step is plain `lr`, and not relative to the size of the weights.

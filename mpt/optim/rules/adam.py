@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 import torch
 
 from mpt.optim.hyperparameters import BETAS, EPSILON, FLAG, LEARNING_RATE, WEIGHT_DECAY, with_l2
+from mpt.optim.namesake import SkipNamesake
 from mpt.optim.optimizer import Optimizer
 
 
-class Adam(Optimizer):
+class Adam(Optimizer, SkipNamesake, torch.optim.Adam):
     """`torch.optim.Adam` with fp32 masters, clipping and skipping; see docs/api.md for the extra keywords.
 
     m = b1 * m + (1 - b1) * g;  v = b2 * v + (1 - b2) * g^2
@@ -55,7 +56,7 @@ class Adam(Optimizer):
     _checkpoint_defaults: ClassVar = {"amsgrad": False, "maximize": False, "decoupled_weight_decay": False}
 
 
-class AdamW(Adam):
+class AdamW(Adam, torch.optim.AdamW):
     """`torch.optim.AdamW`: `Adam`, with w *= 1 - lr * weight_decay before each update."""
 
     hyperparameters: ClassVar = Adam.hyperparameters | {"weight_decay": 1e-2, "decoupled_weight_decay": True}

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import torch
 from torch.optim.optimizer import ParamsT
 
 from mpt.engine.newton_schulz import COEFFICIENTS, EPS, STEPS, NewtonSchulz, count_of_triples
@@ -9,8 +10,10 @@ from mpt.engine.settings import GroupSettings
 from mpt.kernels.compiler.tracers import with_gain
 from mpt.optim.groups import Group, GroupSpec
 from mpt.optim.hyperparameters import LEARNING_RATE, LIVE_FLAG, WEIGHT_DECAY, Range, select
+from mpt.optim.namesake import SkipNamesake
 from mpt.optim.optimizer import Optimizer
 from mpt.optim.rules.adam import AdamW
+from mpt.optim.text import as_flag
 
 
 def _cycles_beta(group: Group) -> bool:
@@ -28,7 +31,7 @@ def _implied_steps(options: Group) -> Group:
     return {"ns_steps": count} if count and "ns_steps" not in options else {}
 
 
-class Muon(Optimizer):
+class Muon(Optimizer, SkipNamesake, torch.optim.Muon):
     """`torch.optim.Muon` with fp32 masters, clipping and skipping; see docs/muon.md.
 
     b = lerp(b, g, 1 - momentum);  w = w * (1 - lr * weight_decay) - lr' * NewtonSchulz(lerp(g, b, momentum) or b)
@@ -73,7 +76,7 @@ class Muon(Optimizer):
 
     def _read_group(self, group: Group, check: bool = True) -> tuple[GroupSpec, GroupSettings]:
         group = {**self.defaults, **group}
-        if not group["use_muon"]:
+        if not as_flag(group["use_muon"], "use_muon"):
             return self._read_as(AdamW, _with_cycled_beta(group), check)
         spec, settings = self._read_as(type(self), group, check, newton_schulz=(iteration := NewtonSchulz.of(group)))
         if any(each.function == NewtonSchulz() != iteration for each in spec.rule.matrix_passes):

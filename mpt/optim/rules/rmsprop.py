@@ -7,10 +7,11 @@ import torch
 from mpt.engine.settings import GroupSettings
 from mpt.optim.groups import Group, GroupSpec
 from mpt.optim.hyperparameters import EPSILON, FLAG, LEARNING_RATE, MOMENTUM, WEIGHT_DECAY, Range, with_l2
+from mpt.optim.namesake import SkipNamesake
 from mpt.optim.optimizer import Optimizer
 
 
-class RMSprop(Optimizer):
+class RMSprop(Optimizer, SkipNamesake, torch.optim.RMSprop):
     """`torch.optim.RMSprop` with fp32 masters, clipping and skipping; see docs/api.md for the extra keywords.
 
     v = alpha * v + (1 - alpha) * g^2;  b = momentum * b + g / (sqrt(v) + eps);  w -= lr * b

@@ -7,10 +7,11 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from mpt.optim.hyperparameters import LEARNING_RATE, LIVE_FLAG, MOMENTUM, WEIGHT_DECAY, Range, select, with_l2
+from mpt.optim.namesake import SkipNamesake
 from mpt.optim.optimizer import Optimizer
 
 
-class SGD(Optimizer):
+class SGD(Optimizer, SkipNamesake, torch.optim.SGD):
     """`torch.optim.SGD` with fp32 masters, clipping and skipping; see docs/api.md for the extra keywords.
 
     b = momentum * b + (1 - dampening) * g;  w -= lr * (g + momentum * b if nesterov else b)
