@@ -1,11 +1,21 @@
 """Options as they come from a command line or a configuration file, where much is text."""
 
+import ast
+import contextlib
 from typing import Any
 
 import torch
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def parse(text: str) -> Any:
+    """A bool, None, a number or a sequence, as Python or YAML writes it. Other text is a string."""
+    words = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None, "inf": torch.inf}
+    with contextlib.suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text)
+    return words.get(text.lower(), text)
 
 
 def as_dtype(value: Any) -> Any:

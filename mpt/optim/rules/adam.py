@@ -9,7 +9,7 @@ from mpt.optim.namesake import SkipNamesake
 from mpt.optim.optimizer import Optimizer
 
 
-class Adam(Optimizer, SkipNamesake, torch.optim.Adam):
+class Adam(Optimizer, SkipNamesake, torch.optim.Adam):  # type: ignore[override]
     """`torch.optim.Adam` with fp32 masters, clipping and skipping; see docs/api.md for the extra keywords.
 
     m = b1 * m + (1 - b1) * g;  v = b2 * v + (1 - b2) * g^2
@@ -56,7 +56,7 @@ class Adam(Optimizer, SkipNamesake, torch.optim.Adam):
     _checkpoint_defaults: ClassVar = {"amsgrad": False, "maximize": False, "decoupled_weight_decay": False}
 
 
-class AdamW(Adam, torch.optim.AdamW):
+class AdamW(Adam, torch.optim.AdamW):  # type: ignore[override]
     """`torch.optim.AdamW`: `Adam`, with w *= 1 - lr * weight_decay before each update."""
 
     hyperparameters: ClassVar = Adam.hyperparameters | {"weight_decay": 1e-2, "decoupled_weight_decay": True}

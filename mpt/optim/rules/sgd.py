@@ -11,7 +11,7 @@ from mpt.optim.namesake import SkipNamesake
 from mpt.optim.optimizer import Optimizer
 
 
-class SGD(Optimizer, SkipNamesake, torch.optim.SGD):
+class SGD(Optimizer, SkipNamesake, torch.optim.SGD):  # type: ignore[override]
     """`torch.optim.SGD` with fp32 masters, clipping and skipping; see docs/api.md for the extra keywords.
 
     b = momentum * b + (1 - dampening) * g;  w -= lr * (g + momentum * b if nesterov else b)

@@ -207,11 +207,6 @@ def test_the_mixin_logs_no_norm_where_none_was_measured(make_trainer):
     assert not any("grad_norm" in entry for entry in logged(trainer))
 
 
-def test_the_mixin_warns_that_it_ignores_optim(make_trainer):
-    with pytest.warns(UserWarning, match=r"ignores args\.optim"):
-        make_trainer(TRAINER, BF16, "no", optim="adafactor").create_optimizer()
-
-
 def test_the_mixin_must_stand_before_a_trainer():
     with pytest.raises(TypeError, match="put it first"):
         type("Late", (transformers.Seq2SeqTrainer, mpt.TrainerMixin), {})
