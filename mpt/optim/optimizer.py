@@ -19,8 +19,7 @@ from mpt.optim import averages, backward, declaration, evaluation, frameworks
 from mpt.optim.base import FusedOptimizer
 from mpt.optim.groups import Group, GroupSpec, ParamRef, clip_settings, master_mode, param_refs, state_dtype_of
 from mpt.optim.hyperparameters import Range, read_hyperparameters
-from mpt.optim.state import checkpoint
-from mpt.optim.state.formats import Values
+from mpt.optim.state import checkpoint, foreign
 from mpt.optim.state.tensors import State
 from mpt.optim.stepper import Stepper
 from mpt.optim.swap import Weights, write_weights
@@ -50,13 +49,7 @@ class Optimizer(FusedOptimizer):
     _required_options: ClassVar[tuple[str, ...]] = ()  # group keys that every checkpoint of this optimizer has
     _foreign_options: ClassVar[tuple[str, ...]] = ()  # group keys that mark another optimizer's checkpoint
     _checkpoint_defaults: ClassVar[Group] = {}  # for options that a checkpoint lacks, as torch's namesake has them
-    _moved_options: ClassVar[tuple[str, ...]] = ()  # group keys of its namesake that `_from_namesake` has used up
     _lazy_buffers: ClassVar[tuple[str, ...]] = ()  # see `GroupSpec`
-
-    @staticmethod
-    def _from_namesake(values: Values, param: torch.Tensor, group: Group) -> Values:
-        """A parameter's state as mpt keeps it, from a checkpoint that mpt has not written."""
-        return values
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -234,7 +227,7 @@ class Optimizer(FusedOptimizer):
 
     @torch._disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads a checkpoint of this optimizer or of its torch namesake, or raises and changes nothing."""
+        """Loads a checkpoint of this rule, be it mpt's or another tool's, or raises and changes nothing."""
         if self._unwrapped() is not self:
             return Optimizer.load_state_dict(self._unwrapped(), state_dict)
         check_not_tracing()
@@ -242,14 +235,13 @@ class Optimizer(FusedOptimizer):
             self._swap.check_not_swapped()
         state_dict = checkpoint.through_pre_hooks(self, state_dict)
         ours = [{**self.defaults, **group} for group in self.param_groups]
+        state_dict = foreign.translated(self, ours, state_dict)
         kinds = self._required_options, self._foreign_options
         groups = checkpoint.merge_groups(ours, state_dict, *kinds, self._checkpoint_defaults, self.hyperparameters)
         groups = [group | self._fixed_options for group in groups]
         # As in torch, a hyperparameter may be out of range: a schedule's last value is never used.
         specs = [self._read_group(group, check=False)[0] for group in groups]
-        state_dict = checkpoint.translated(groups, state_dict, self._from_namesake)
         state, training_weights = checkpoint.read_state(ours, self.state, state_dict, specs)
-        groups = [{key: value for key, value in group.items() if key not in self._moved_options} for group in groups]
         loaded = {"state": state, "param_groups": groups, "_training_weights": training_weights}
         # The model's part of the checkpoint may have been loaded already. Whatever has not goes back to training.
         put_back = self._evaluation().untouched() if self._swap.is_evaluating else {}

@@ -18,7 +18,7 @@ def last(checkpoint):
     return checkpoint["state"][max(checkpoint["state"])]
 
 
-def as_apex(checkpoint):
+def with_a_count_in_the_group(checkpoint):
     group = checkpoint["param_groups"][0]
     checkpoint["param_groups"] = [{key: group[key] for key in ("params", "lr", "betas", "eps")} | {"step": 1}]
 
@@ -37,7 +37,7 @@ def as_apex(checkpoint):
         "other-order": (lambda c: c["param_groups"][0]["param_names"].reverse(), "order"),
         "bad-option": (lambda c: c["param_groups"][0].update(clip_value=-1.0), "clip_value"),
         "other-kind": (lambda c: c.update(trained(name="SGD")[1].state_dict()), "another kind"),
-        "apex": (as_apex, "another kind"),
+        "count-in-group": (with_a_count_in_the_group, "another kind"),
         "newer": (lambda c: c["param_groups"][0].update(mpt_format=99), "upgrade mpt"),
     },
 )

@@ -34,6 +34,7 @@ LATER_KEYS = ("amsgrad", "nesterov", "maximize", "foreach", "capturable", "diffe
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
+@pytest.mark.filterwarnings("ignore:.*lacks 'amsgrad'")
 def test_a_checkpoint_without_torchs_later_keys_loads(device, name):
     twins = Twins(name, random_parameters(device), lr=0.1)
     twins.train()

@@ -51,7 +51,7 @@ class Adam(Optimizer):
     }
     _kept_flags = ("foreach", "capturable", "differentiable", "fused")
     _required_options = ("lr", "betas", "eps")
-    _foreign_options = ("step", "weight_lr_power", "d_numerator")  # apex's Adam, schedule-free AdamW, Prodigy
+    _foreign_options = ("step", "weight_lr_power", "d_numerator", "always_adapt")  # Adam's relatives
     _checkpoint_defaults: ClassVar = {"amsgrad": False, "maximize": False, "decoupled_weight_decay": False}
 
 

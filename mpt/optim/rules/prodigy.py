@@ -10,7 +10,6 @@ from mpt.kernels.compiler.tracers import total
 from mpt.optim.groups import Group, GroupSpec
 from mpt.optim.hyperparameters import BETAS, EPSILON, FLAG, LEARNING_RATE, WEIGHT_DECAY, Range, select, with_l2
 from mpt.optim.optimizer import Optimizer
-from mpt.optim.state.formats import Values
 
 
 class Prodigy(Optimizer):
@@ -94,12 +93,3 @@ class Prodigy(Optimizer):
         super().add_param_group(param_group)
         for name in ("d", "d_max") if len(self.param_groups) == 1 else ():  # trainers log them before the first step
             param_group[name] = param_group[name] or param_group["d0"]
-
-    @staticmethod
-    def _from_namesake(values: Values, param: torch.Tensor, group: Group) -> Values:
-        """It keeps `s` and `p0` flat, one zero for a `p0` of zeros, and no `exp_avg` if the first beta is 0."""
-        values = dict(values) if group["betas"][0] else {"exp_avg": torch.zeros(()), **values}
-        for key in ("exp_avg", "s", "p0"):
-            if getattr(values.get(key), "shape", None) in ((), (param.numel(),)):
-                values[key] = values[key].expand(param.numel()).reshape(param.shape)
-        return values

@@ -8,7 +8,6 @@ from mpt.engine.settings import GroupSettings
 from mpt.optim.groups import Group, GroupSpec
 from mpt.optim.hyperparameters import BETAS, EPSILON, LEARNING_RATE, WEIGHT_DECAY, Range, select, with_l2
 from mpt.optim.optimizer import Optimizer
-from mpt.optim.state.formats import Values
 
 
 def _z(w: Any, state: Any) -> Any:
@@ -66,15 +65,9 @@ class AdamWScheduleFree(Optimizer):
     }
     _kept_flags = ("foreach",)
     _required_options = ("lr", "betas", "warmup_steps", "weight_lr_power", "train_mode")
-    _moved_options = ("k", "lr_max", "weight_sum", "scheduled_lr")
 
     def _read_group(self, group: Group, check: bool = True) -> tuple[GroupSpec, GroupSettings]:
         found = super()._read_group(group, check)
         if check and not torch.is_tensor(beta := next(iter(group.get("betas", self.defaults["betas"])))) and not beta:
             raise ValueError("Invalid betas: with a first beta of 0 the average is not kept; use one in (0, 1)")
         return found
-
-    @staticmethod
-    def _from_namesake(values: Values, param: torch.Tensor, group: Group) -> Values:
-        """It keeps its counts and sums for the whole group."""
-        return {"step": group.get("k"), "lr_max": group.get("lr_max"), "weight_sum": group.get("weight_sum")} | values

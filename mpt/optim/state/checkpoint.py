@@ -3,7 +3,7 @@
 import copy
 import numbers
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -169,17 +169,6 @@ def merge_groups(
         kept = {key: mine[key] for key in ("params", *_KEPT_OPTIONS) if key in mine}
         merged.append({**mine, **defaults, **theirs, **kept})
     return merged
-
-
-def translated(
-    groups: list[Group], checkpoint: dict[str, Any], translate: Callable[[Values, torch.Tensor, Group], Values]
-) -> dict[str, Any]:
-    """With each parameter's state through `translate`, unless mpt has written it. `groups` are the merged ones."""
-    keys, entries = saved_keys(groups, checkpoint), dict(checkpoint["state"])
-    for ref in param_refs(groups):
-        if entries.get(keys[ref.position]) and FORMAT_KEY not in checkpoint["param_groups"][ref.group]:
-            entries[keys[ref.position]] = translate(entries[keys[ref.position]], ref.param, groups[ref.group])
-    return {**checkpoint, "state": entries}
 
 
 def read_state(
