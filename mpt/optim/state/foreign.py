@@ -3,6 +3,7 @@
 A checkpoint does not name its optimizer, so each group is recognised by its keys. `_SOURCES` has a row for each tool.
 """
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
@@ -159,7 +160,7 @@ def _reference_muon(saved: _Saved) -> None:
             saved.refuse("whose distributed classes sort a group by shape, in reverse; list the parameters that way")
         if len(shape) > 2 and saved.mine["matrices"] != (matrices := "flatten" if len(shape) == 4 else "batch"):
             saved.refuse(f"which takes shape {tuple(shape)} as matrices={matrices!r}; say so in that group")
-        if len(shape) == 4 and (shape[0] > shape[1:].numel() or shape[2] > shape[3]):
+        if len(shape) == 4 and (shape[0] > math.prod(shape[1:]) or shape[2] > shape[3]):
             saved.warn(f"which may scale lr for shape {tuple(shape)} by its last two sizes; mpt takes the matrix's")
     if 0 < len(saved.states) < len(saved.mine["params"]):
         saved.warn(
@@ -314,13 +315,19 @@ _SOURCES = (
 )
 
 
+def _sharded_like(shard: torch.Tensor, model: Any) -> Any:
+    return type(model).from_local(shard, model.device_mesh, model.placements, shape=model.shape, stride=model.stride())
+
+
 def _unpacked(state: Values) -> Values:
     """A copy without the dict in which bitsandbytes wraps its tensors, and with torchao's tensors dequantized."""
     state = dict(state)
     state |= state.pop("__bnb_optimizer_quant_state__", {})
     for key, value in state.items():
         if isinstance(value, torch.Tensor) and type(local := shards.local(value)).__module__.startswith("torchao."):
-            state[key] = shards.wrapped_like(local.dequantize(), value)
+            state[key] = local.dequantize()
+            if shards.is_distributed(value):  # `shards.wrapped_like` takes an operation that torchao lacks
+                state[key] = _sharded_like(state[key], value)
     return state
 
 
