@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
+import functools
 import inspect
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,17 +16,24 @@ from mpt.engine.distributed import shards
 from mpt.engine.settings import GroupSettings
 from mpt.kernels import rules
 from mpt.kernels.launches import run_uninterrupted
-from mpt.optim import frameworks
+from mpt.optim import frameworks, stand_ins
 from mpt.optim.base import FusedOptimizer
 from mpt.optim.groups import Group, GroupSpec, ParamRef, param_refs
 from mpt.optim.masters import Masters
-from mpt.optim.state import checkpoint, master_bits
+from mpt.optim.stand_ins import StandIns
+from mpt.optim.state import checkpoint, master_bits, shown_masters
 from mpt.optim.state.allocation import refuse_training_weight
-from mpt.optim.state.tensors import State, States
+from mpt.optim.state.tensors import ParamState, State, States
 from mpt.optim.stepper import Stepper
 
-_LISTS = ("params", "param_names")
+# Trainers unwrap an optimizer through these attributes, and would then step past the masters.
+_NOT_FORWARDED = ("optimizer", "optim")
+_MASTERS_KEY = "mpt_masters"  # in a checkpoint without torch's dict for each parameter: the masters by position
 _FUSED_ONLY = {"ema_decay", "master", "state_dtype", "clip_value", "adaptive_clip"}
+
+
+class _Skipped(BaseException):
+    """Leaves the inner optimizer's step before it has changed a weight."""
 
 
 class MasterOptimizer(FusedOptimizer):
@@ -34,8 +41,12 @@ class MasterOptimizer(FusedOptimizer):
 
     Its groups and its state are those of that optimizer, with the model's parameters in place of the masters. Its
     stepper measures, then unscales, clips and widens the gradients, and brings a master up to date if something else
-    has written its weight.
+    has written its weight. Any attribute that it lacks is that optimizer's.
     """
+
+    _inner: Any = None
+    _is_inside = False  # between `_enter` and `_leave`
+    _is_stateless = False  # the inner optimizer has stepped, and has kept nothing in `state`
 
     def __init__(
         self,
@@ -55,21 +66,31 @@ class MasterOptimizer(FusedOptimizer):
         self._start(
             Stepper(frameworks.shard_group_of(options.pop("shard_group", None)), options.pop("replica_group", None))
         )
-        self._inner: Any = None
-        self._stand_ins: dict[torch.Tensor, torch.Tensor] = {}
+        self._stand_ins = StandIns({})
         self._widened = State(dict)  # the stepper's state: masters, and gradients in fp32
-        super().__init__(params, {})
+        given: Any = params if isinstance(params, torch.Tensor | torch.nn.Module) else stand_ins.listed(params)
+        is_model = isinstance(given, torch.nn.Module)
+        form = list(map(copy.copy, given)) if isinstance(given, list) and given and type(given[0]) is dict else given
+        super().__init__(given.named_parameters() if is_model else given, {})  # which edits the groups
         self._masters().allocate_missing()
-        self._inner = optimizer_class(list(map(self._with_stand_ins, self.param_groups)), **options)
-        self.defaults = self._inner.defaults
+        self._attach()
+        self._inner = optimizer_class(self._stand_ins.substituted(form), **options)
+        if is_model and any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self._stand_ins.leaves.values()):
+            raise TypeError(
+                f"{type(self._inner).__name__} updates from gradient hooks, and no backward pass reaches the masters; "
+                "use it without MasterOptimizer, or use in_backward() of one of mpt's fused optimizers"
+            )
+        self._write_weights()
+        self._leave()
         for group in self.param_groups:
             self._check_group(group)
-        self._push()
-        self._pull()
 
     def _start(self, stepper: Stepper) -> None:
         super()._start(stepper)
-        self._listed: dict[torch.Tensor, torch.Tensor] = {}  # the masters that `state` shows
+        self._shown = shown_masters.ShownMasters(self)
+        self._versions: dict[torch.Tensor, int] = {}  # of the stand-ins, when they were attached
+        # For each parameter whose stand-in has been given a gradient: how many tensors used that memory before.
+        self._lent: dict[torch.Tensor, int] = {}
 
     def _read_group(self, group: Group, check: bool = True) -> tuple[GroupSpec, GroupSettings]:
         return GroupSpec(rules.WIDEN, master="fp32", replicated=bool(group.get("replicated"))), GroupSettings()
@@ -82,178 +103,304 @@ class MasterOptimizer(FusedOptimizer):
                 "remove it, or use one of mpt's fused optimizers"
             )
 
-    # Loaders take their keys from `state`, so it lists the masters. The inner optimizer never sees them there.
+    # The masters in `state`, where loaders and offloaders look. The inner optimizer never sees them there.
 
     def _fused_state(self) -> States:
         """With any master that something has put into `state`, as `ZeroRedundancyOptimizer` does on loading."""
-        shown = ((key, entry.get("master")) for key, entry in self.state.items() if isinstance(entry, dict))
-        if given := [
-            (key, master) for key, master in shown if master is not None and master is not self._listed.get(key)
-        ]:
+        if not self._is_inside and (given := self._shown.replaced(self.state)):
             masters = Masters(self.param_groups, self._widened, lambda index: self._read_group({})[0])
-            masters.load_full([(self._index.find(self.param_groups, param), master) for param, master in given])
-            self._list_masters()
+            for param, master in given.items():
+                ref = self._index.find(self.param_groups, param)
+                ref.check_state("master", master)
+                is_offloaded = master.device != param.device and shards.shard_spec(master) == shards.shard_spec(param)
+                if is_offloaded and master_bits.key_in({"master": master}, param.dtype, param.shape):
+                    self._widened.setdefault(param, ParamState())["master"] = master  # the next step fetches it
+                else:
+                    masters.load_full([(ref, master)])
+            self._shown.hide(self.state)
+            self._shown.show(self.state, shown_masters.kept(self._widened))
         return self._widened
 
     def _changing_masters(self, change: Callable[[Masters], None]) -> None:
         super()._changing_masters(change)
-        self._list_masters()
+        self._shown.hide(self.state)
+        self._show_masters()
 
-    def _kept_masters(self) -> dict[torch.Tensor, torch.Tensor]:
-        return {p: kept["master"] for p, kept in self._widened.items() if master_bits.key_in(kept, p.dtype, p.shape)}
-
-    def _unlist_masters(self) -> None:
-        for param in [key for key, entry in self.state.items() if isinstance(entry, dict) and "master" in entry]:
-            del self.state[param]["master"]
-            if not self.state[param]:
-                del self.state[param]
-        self._listed.clear()
-
-    def _list_masters(self, has_stepped: bool = False) -> None:
+    def _show_masters(self) -> None:
         """Not before the inner optimizer has its state: a distributed checkpoint would then not prime it."""
-        was_listed = bool(self._listed)
-        self._unlist_masters()
-        if self.state or has_stepped or was_listed:
-            self._listed.update(self._kept_masters())
-            for param, master in self._listed.items():
-                self.state.setdefault(param, {})["master"] = master
+        is_started = self.state or self._is_stateless
+        self._shown.show(self.state, shown_masters.kept(self._widened) if is_started else {})
 
-    # The inner optimizer
+    # Masters and weights
 
     def _master(self, param: torch.Tensor) -> torch.Tensor:
         """Or the parameter itself, if it is fp32 or has never been trainable."""
-        return param if param.dtype == torch.float32 else self._widened.get(param, {}).get("master", param)
+        entry = self._widened.get(param, {})
+        return entry["master"] if master_bits.key_in(entry, param.dtype, param.shape) else param
 
-    def _stand_in(self, param: torch.Tensor) -> torch.Tensor:
-        """What the inner optimizer has in a parameter's place: a leaf in the memory of its master."""
-        master, leaf = self._master(param), self._stand_ins.get(param)
-        if leaf is None or _place(leaf) != _place(master):
-            if leaf is None or shards.is_distributed(master):
-                leaf = self._stand_ins[param] = master.detach()
-            else:  # the same object, since some optimizers keep a list of their own
-                leaf.grad, leaf.data = None, master.detach()
-        if leaf.requires_grad != param.requires_grad:
-            leaf.requires_grad_(param.requires_grad)
-        return leaf
+    def _rounds_to_weight(self, ref: ParamRef) -> bool:
+        master = shards.local(self._master(ref.param))
+        if master is ref.weight or master.is_meta:
+            return True
+        return master.device == ref.weight.device and torch.equal(master.to(ref.param.dtype), ref.weight)
 
-    def _with_stand_ins(self, group: Group) -> Group:
-        return {**group, "params": list(map(self._stand_in, group["params"]))}
+    def _refresh_masters(self) -> None:
+        """Gives each parameter that was not just stepped a master that agrees with its weight, on its device."""
+        masters = self._masters()
+        for ref in param_refs(self.param_groups):
+            if ref.param not in self._lent and ref.param.dtype in (torch.bfloat16, torch.float16):
+                is_missing = ref.param.requires_grad and self._master(ref.param) is ref.param
+                if is_missing or not self._rounds_to_weight(ref):
+                    masters.set([(ref, masters.get(ref))])
 
-    def _push(self) -> None:
-        """Gives the inner optimizer these groups and this state."""
-        inner, groups = self._inner, list(map(self._with_stand_ins, self.param_groups))
-        for theirs, ours in zip(inner.param_groups, groups, strict=False):
-            theirs.update(ours)
-        inner.param_groups[:] = [*inner.param_groups[: len(groups)], *groups[len(inner.param_groups) :]]
-        inner.state = defaultdict(dict, {self._stand_ins.get(key, key): entry for key, entry in self.state.items()})
+    def _write_weights(self) -> None:
+        """A weight that lagged behind its master would count as written by the user, and undo the update."""
+        written = []
+        for ref in param_refs(self.param_groups):
+            leaf, master = self._stand_ins.leaves[ref.param], self._master(ref.param)
+            is_rebound = _address(leaf) != _address(master)  # by `p.data = ...`
+            if is_rebound:
+                shards.local(master).detach().copy_(shards.local(leaf).detach())
+            is_edited = is_rebound or leaf._version != self._versions[ref.param]
+            if is_edited or ref.param in self._lent or not self._rounds_to_weight(ref):
+                written.append((ref, master))
+        if narrow := [(ref, master) for ref, master in written if master is not ref.param]:
+            weights = Operand([ref.weight for ref, _ in narrow], lambda k: narrow[k][0].name)
+            operations.copy(weights, Operand([shards.local(master) for _, master in narrow], weights.name)).run()
+        torch.autograd.graph.increment_version([ref.param for ref, _ in written])
 
-    def _pull(self) -> None:
-        """Takes over what it has made of them: some keep their estimates in the groups."""
-        for ours, theirs in zip(self.param_groups, self._inner.param_groups, strict=True):
-            ours.update({key: value for key, value in theirs.items() if key not in _LISTS})
-        params = {id(stand_in): param for param, stand_in in self._stand_ins.items()}
-        state = {params.get(id(key), key): entry for key, entry in self._inner.state.items()}
-        self.state.clear()
-        self.state.update(state)
+    # Running the inner optimizer
+
+    def _attach(self) -> None:
+        for group in self.param_groups:
+            for param in group["params"]:
+                self._versions[param] = self._stand_ins.attach(param, self._master(param))._version
+
+    def _enter(self) -> None:
+        """Gives the inner optimizer the masters' memory, the groups and the state."""
+        self._fused_state()
+        self._attach()
+        self._shown.hide(self.state)
+        self._stand_ins.push(self.param_groups, self.state, self._inner)
+        self._is_inside = True
+
+    def _leave(self) -> None:
+        """Takes them back."""
+        self._stand_ins.cancel_callback()
+        self._take_back_gradients()
+        self._stand_ins.pull(self.param_groups, self.state, self._inner)
+        self._stand_ins.detach_all()
+        self.defaults = self._inner.defaults
+        self._show_masters()
+        self._is_inside = False
 
     @contextlib.contextmanager
-    def _through_inner(self, steps: bool = False) -> Iterator[None]:
-        """Within this block the inner optimizer has the groups and the state, without the masters."""
-        self._fused_state()
-        was_listed = bool(self._listed)
-        self._unlist_masters()
-        self._push()
+    def _through_inner(self, writes: bool = False) -> Iterator[None]:
+        """Around any call of the inner optimizer. With `writes`, the weights follow what it does to the masters."""
+        if (self := self._unwrapped())._is_inside:  # from a hook of the inner optimizer
+            yield
+            return
+        if writes:
+            self._refresh_masters()
+        self._enter()
+        optimizers = [self._inner, *filter(_is_optimizer, vars(self._inner).values())]
+        patched = [each for each in optimizers if writes and "zero_grad" not in vars(each)]
         try:
+            for each in patched:
+                each.zero_grad = functools.partial(self._zero_both, each.zero_grad)
             yield
         finally:
-            self._pull()
-            self._list_masters(steps or was_listed)
+            for each in patched:
+                vars(each).pop("zero_grad", None)
+            if self._is_inside:  # which it is not if the closure has raised
+                try:
+                    if writes:
+                        self._write_weights()
+                finally:
+                    self._leave()
+
+    def _zero_both(self, zero_grad: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The inner optimizer's `zero_grad`, when that calls it, also clears the model's gradients."""
+        self._stand_ins.cancel_callback()
+        super().zero_grad(kwargs.get("set_to_none", args[0] if args else True))
+        return zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: Group) -> None:
         if self._inner is None:
             return super().add_param_group(param_group)
+        given = copy.copy(stand_ins.listed([param_group])[0])
         with self._through_inner():
             super().add_param_group(param_group)
-            try:
-                self._check_group(self.param_groups[-1])
-                self._masters().allocate_missing()
-                self._inner.add_param_group(self._with_stand_ins(self.param_groups[-1]))
-            except BaseException:
-                self.param_groups.pop()
-                raise
+            self._check_group(param_group)  # if anything raises, the group goes, since the inner optimizer lacks it
+            self._masters().allocate_missing()
+            self._attach()
+            self._inner.add_param_group(self._stand_ins.substituted(given))
+
+    # The inner optimizer's further members
+
+    def _has_member(self, name: str) -> bool:
+        return self._inner is not None and name not in _NOT_FORWARDED and not name.startswith("__")
+
+    def __getattr__(self, name: str) -> Any:
+        if not self._has_member(name) or hasattr(type(self), name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        with self._through_inner() if _is_property(self._inner, name) else contextlib.nullcontext():
+            value = getattr(self._inner, name)
+        hooks = vars(value).get("_optimizer_step_pre_hooks") if _is_optimizer(value) else None
+        if hooks is not None and _refuse_direct_step not in hooks.values():
+            value.register_step_pre_hook(_refuse_direct_step)
+        if inspect.ismethod(value) and (value.__self__ is self._inner or _is_optimizer(value.__self__)):
+            return functools.wraps(value)(functools.partial(self._call, value))
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        ours = self._unwrapped()
+        if self is not ours or not self._has_member(name) or name in vars(self) or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        elif _is_property(self._inner, name):
+            self._call(setattr, self._inner, name, value)
+        elif hasattr(self._inner, name) and not inspect.ismethod(getattr(self._inner, name)):
+            setattr(self._inner, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    @torch._disable_dynamo
+    def _call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Gradients are widened only if it looks at them, as SAM's `first_step` does and `eval` does not."""
+        with self._through_inner(writes=True):
+            self._stand_ins.on_first_grad_access(self._widen)
+            result = method(*args, **kwargs)
+        return self._block(result) if isinstance(result, contextlib.ContextDecorator) else result
+
+    @contextlib.contextmanager
+    def _block(self, manager: Any) -> Iterator[Any]:
+        """For a method that is a `contextmanager`, whose code runs only when the block begins and ends."""
+        with contextlib.ExitStack() as stack:
+            value = self._call(manager.__enter__)
+            stack.push(functools.partial(self._call, manager.__exit__))
+            yield value
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if type(self._inner).zero_grad is not torch.optim.Optimizer.zero_grad:
+            self._call(self._inner.zero_grad, *(() if set_to_none else (False,)))
+
+    # Gradients
+
+    def _stepped(self) -> list[ParamRef]:
+        """The parameters for which `_step` has just widened a gradient."""
+        return [ref for ref in param_refs(self.param_groups) if ref.param.grad is not None]
+
+    def _widen(self, grad_norm: torch.Tensor | None = None, is_written: bool = False) -> bool:
+        """Leaves fp32 gradients on the stand-ins, unless the step is to be skipped."""
+        self._take_back_gradients()
+        if self._is_inside and not is_written:  # or the stepper would take the masters that have moved for stale ones
+            self._write_weights()
+        self._refuse_sparse_gradients()
+        self._step(grad_norm)
+        self._attach()
+        if self._stepper.status.has_norm and self.step_skipped.item():
+            return False
+        for ref in self._stepped():
+            grad = self._widened[ref.param]["grad"]
+            self._lent[ref.param] = _users(grad)
+            self._stand_ins.leaves[ref.param].grad = grad.detach()
+        return True
+
+    def _refuse_sparse_gradients(self) -> None:
+        if any(p.grad is not None and p.grad.is_sparse for group in self.param_groups for p in group["params"]):
+            ref = next(ref for ref in param_refs(self.param_groups) if getattr(ref.param.grad, "is_sparse", False))
+            raise TypeError(
+                f"the gradient of {ref.name} is sparse, and MasterOptimizer widens only dense ones; keep that "
+                "parameter in fp32 with an optimizer of its own, or set sparse=False and wrap a dense optimizer"
+            )
+
+    def _take_back_gradients(self) -> None:
+        """Some optimizers keep `p.grad` itself, which the next step must not overwrite."""
+        while self._lent:
+            param, users = self._lent.popitem()
+            leaf, grad = self._stand_ins.leaves[param], self._widened[param]["grad"]
+            if leaf.grad is None:  # cleared by the inner optimizer
+                param.grad = None
+            leaf.grad = None
+            if _users(grad) > users and isinstance(entry := self._inner.state.get(leaf), dict):
+                entry.update({key: value.clone() for key, value in entry.items() if _address(value) == _address(grad)})
+            if _users(grad) > users:  # It is kept somewhere else, so the next step gets new memory, which is slower.
+                del self._widened[param]["grad"]
 
     # The step
 
     @torch._disable_dynamo
     def step(  # type: ignore[override]
-        self, closure: Callable[[], Any] | None = None, *, grad_norm: torch.Tensor | None = None
+        self, closure: Callable[[], Any] | None = None, *, grad_norm: torch.Tensor | None = None, **kwargs: Any
     ) -> Any:
         """As `Optimizer.step`, but it waits for the device to learn whether to run the inner optimizer."""
-        if closure is not None and _calls_closure_itself(self._inner):
-            if grad_norm is not None:
-                raise ValueError(f"{type(self._inner).__name__} takes several gradients in a step; leave grad_norm out")
-            self._refresh_masters([ref for ref in param_refs(self.param_groups) if ref.param.requires_grad])
-            return self._step_inner(lambda: self._evaluate(closure))
-        loss = None
+        self = self._unwrapped()
+        if closure is not None and _schedules_closure(self._inner):
+            return self._step_with_closure(closure, grad_norm, kwargs)
+        results = []
         if closure is not None:
             with torch.enable_grad():
-                loss = closure()
-        run_uninterrupted(lambda: self._widen(grad_norm) and self._step_inner())
+                results.append(closure())
+        run_uninterrupted(lambda: results.append(self._step_once(grad_norm, kwargs)))
+        return results[0]
+
+    def _step_once(self, grad_norm: torch.Tensor | None, kwargs: dict[str, Any]) -> Any:
+        if not self._widen(grad_norm):
+            return self._stand_ins.detach_all()
+        with self._through_inner(writes=True):
+            return self._step_inner(**kwargs)
+
+    def _step_inner(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._inner.step(*args, **kwargs)
+        if self._lent:
+            self._is_stateless = not self._inner.state
+        return result
+
+    def _step_with_closure(
+        self, closure: Callable[..., Any], grad_norm: torch.Tensor | None, kwargs: dict[str, Any]
+    ) -> Any:
+        """The inner optimizer decides when to evaluate: SAM, for one, first moves along the gradients that it finds."""
+        name, needs_closure = type(self._inner).__name__, _needs_closure(self._inner)
+        several = ValueError(f"{name} takes several gradients in a step; leave grad_norm out")
+        if needs_closure and grad_norm is not None:
+            raise several
+        loss, has_widened, has_moved = None, False, False
+
+        def note_moves() -> None:
+            nonlocal has_moved
+            has_moved |= any(self._stand_ins.leaves[p]._version != seen for p, seen in self._versions.items())
+
+        def widen(is_written: bool = False) -> None:
+            nonlocal has_widened
+            if has_widened and grad_norm is not None:
+                raise several
+            note_moves()
+            is_usable = self._widen(grad_norm, is_written)
+            if not is_usable and needs_closure:
+                raise RuntimeError(
+                    f"{name} evaluates the closure within its step, which cannot be skipped, and the "
+                    "gradients' norm was not finite or too large; lower the learning rate"
+                )
+            if not is_usable and not has_widened and not has_moved:
+                raise _Skipped
+            has_widened = True  # From here on it runs to its end, if need be without gradients, to undo its moves.
+
+        def evaluate(*args: Any, **keywords: Any) -> Any:
+            nonlocal loss
+            note_moves()
+            self._write_weights()
+            self._leave()  # so that the closure finds the groups and the state as it would between steps
+            with torch.enable_grad():
+                loss = closure(*args, **keywords)
+            self._enter()
+            widen(is_written=True)
+            return loss
+
+        with contextlib.suppress(_Skipped), self._through_inner(writes=True):
+            self._stand_ins.on_first_grad_access(widen)
+            return self._step_inner(closure=evaluate, **kwargs)
         return loss
-
-    def _refresh_masters(self, chosen: list[ParamRef]) -> None:
-        """Gives each a master that agrees with its weight, which something else may have written."""
-        masters = self._masters()
-        for ref in chosen:
-            masters.set([(ref, masters.get(ref))])
-
-    def _trained(self) -> list[ParamRef]:
-        return [ref for ref in param_refs(self.param_groups) if ref.param.grad is not None]
-
-    def _widen(self, grad_norm: torch.Tensor | None = None) -> bool:
-        """Leaves fp32 gradients on the stand-ins, unless the step is to be skipped."""
-        self._step(grad_norm)
-        for group in self.param_groups:
-            for param in group["params"]:
-                self._stand_in(param).grad = None if param.grad is None else self._widened[param]["grad"]
-        return not (self._stepper.status.has_norm and self.step_skipped.item())
-
-    def _evaluate(self, closure: Callable[[], Any]) -> Any:
-        self._write_weights([ref for ref in param_refs(self.param_groups) if ref.param.requires_grad])
-        with torch.enable_grad():
-            loss = closure()
-        if not self._widen():
-            raise RuntimeError(
-                f"{type(self._inner).__name__} evaluates the closure within its step, which cannot be skipped, and the "
-                "gradients' norm was not finite or too large; lower the learning rate"
-            )
-        return loss
-
-    def _step_inner(self, *closure: Callable[[], Any]) -> Any:
-        with self._through_inner(steps=True):
-            try:
-                return self._inner.step(*closure)
-            finally:  # a weight that lagged behind its master would count as written by the user, and undo the update
-                self._write_weights(self._trained())
-                self._copy_kept_gradients()
-
-    def _copy_kept_gradients(self) -> None:
-        """Some keep `p.grad` itself in their state, and the next step would overwrite it there."""
-        for param, stand_in in self._stand_ins.items():
-            entry, grad = self._inner.state.get(stand_in), self._widened.get(param, {}).get("grad")
-            if isinstance(entry, dict) and grad is not None:
-                address = _address(grad)
-                entry.update({key: value.clone() for key, value in entry.items() if _address(value) == address})
-
-    def _write_weights(self, chosen: list[ParamRef]) -> None:
-        pairs = [(ref, self._master(ref.param)) for ref in chosen]
-        for ref, master in pairs:
-            if _address(leaf := self._stand_ins[ref.param]) != _address(master):  # after `p.data = ...`
-                master.detach().copy_(leaf.detach())
-        narrow = [(ref, master) for ref, master in pairs if master.dtype != ref.param.dtype]
-        weights = Operand([ref.weight for ref, _ in narrow], lambda k: narrow[k][0].name)
-        operations.copy(weights, Operand([shards.local(master) for _, master in narrow], weights.name)).run()
-        torch.autograd.graph.increment_version([ref.param for ref in chosen])
 
     # Checkpoints
 
@@ -263,47 +410,65 @@ class MasterOptimizer(FusedOptimizer):
 
         def replace(_: Any, packed: dict[str, Any]) -> dict[str, Any]:
             with self._through_inner():
-                packed = self._inner.state_dict()
-                packed["state"] = {key: copy.copy(entry) for key, entry in packed["state"].items()}
-            masters = self._kept_masters()
+                packed = _with_own_dicts(self._inner.state_dict())
+            entries = packed["state"] if _has_torchs_form(packed) else None
+            masters = shown_masters.kept(self._widened)
             for ref in param_refs(self.param_groups):
-                if ref.param in masters:
-                    packed["state"].setdefault(ref.position, {})["master"] = masters[ref.param]
+                if entries is not None and isinstance(entry := entries.get(ref.position, {}), dict):
+                    shown_masters.add(entry, masters.get(ref.param))
+                    entries.update({ref.position: entry} if entry else {})
+                elif ref.param in masters:
+                    packed.setdefault(_MASTERS_KEY, {})[ref.position] = masters[ref.param]
             return packed
 
         with self.register_state_dict_post_hook(replace, prepend=True):  # ahead of the user's hooks
             return super().state_dict()
 
+    def _without_masters(self, state_dict: dict[str, Any]) -> tuple[dict[str, Any], dict[int, Any]]:
+        """The inner optimizer's checkpoint, and the masters by position."""
+        state_dict = dict(state_dict)
+        masters = dict(state_dict.pop(_MASTERS_KEY, {}))
+        if _has_torchs_form(state_dict) or type(self._inner).state_dict is torch.optim.Optimizer.state_dict:
+            keys = checkpoint.saved_keys(self.param_groups, state_dict)
+            state = state_dict["state"] = dict(state_dict["state"])
+            for ref in param_refs(self.param_groups):
+                if not isinstance(entry := state.get(keys[ref.position]), dict):
+                    continue
+                refuse_training_weight(ref, self._read_group({})[0], entry)
+                is_inners = shown_masters.is_shared(self.state.get(ref.param)) and not shown_masters.is_shared(entry)
+                if (key := shown_masters.key_of(entry)) and not is_inners:
+                    masters[ref.position] = shown_masters.get(entry)
+                    state[keys[ref.position]] = {name: value for name, value in entry.items() if name != key}
+                    if len(entry) == 1:
+                        del state[keys[ref.position]]
+        return state_dict, {k: v for k, v in masters.items() if v is not None and not checkpoint.is_gap(v)}
+
     @torch._disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes a checkpoint of the inner optimizer alone, which leaves the masters as they are."""
-        state_dict = checkpoint.through_pre_hooks(self, state_dict)
-        keys = checkpoint.saved_keys(self.param_groups, state_dict)
-        state, saved = dict(state_dict["state"]), []
+        state_dict, by_position = self._without_masters(checkpoint.through_pre_hooks(self, state_dict))
+        saved = [(ref, by_position[ref.position]) for ref in param_refs(self.param_groups) if ref.position in by_position]
+        for ref, master in saved:
+            ref.check_state("master", master)
+        masters = self._masters()
+        masters.allocate_missing()
+        # torch casts state to each master's dtype and device, so frozen and offloaded parameters need theirs now.
         for ref in param_refs(self.param_groups):
-            refuse_training_weight(ref, self._read_group({})[0], entry := state.get(keys[ref.position], {}))
-            if "master" in entry:
-                if not checkpoint.is_gap(entry["master"]):
-                    ref.check_state("master", entry["master"])
-                    saved.append((ref, entry["master"]))
-                if rest := {key: value for key, value in entry.items() if key != "master"}:
-                    state[keys[ref.position]] = rest
-                else:
-                    del state[keys[ref.position]]
-        self._masters().allocate_missing()
-        # Without a master, as when it is frozen for now, torch would cast its state to 16 bits.
-        self._refresh_masters([ref for ref, _ in saved if self._master(ref.param).dtype != torch.float32])
+            master = self._master(ref.param)
+            is_wanted = ref.position in by_position or (ref.param.requires_grad and ref.param.itemsize == 2)
+            if master.device != ref.param.device or (is_wanted and master.dtype != torch.float32):
+                masters.set([(ref, masters.get(ref))])
         with self._through_inner():
-            self._inner.load_state_dict({**state_dict, "state": state})
-            self._masters().load_full(saved)
+            self._inner.load_state_dict(state_dict)
+            masters.load_full(saved)
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._push()
         widened = checkpoint.pickled(self._fused_state())
-        kept = {"_inner": self._inner, "_stand_ins": self._stand_ins, "_widened": widened}
-        return {**super().__getstate__(), **kept}
+        with self._through_inner():  # which brings the inner optimizer's groups up to date
+            kept = {"_inner": self._inner, "_stand_ins": self._stand_ins.leaves, "_is_stateless": self._is_stateless}
+        return {**super().__getstate__(), **kept, "_widened": widened}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -311,13 +476,16 @@ class MasterOptimizer(FusedOptimizer):
             state = {**vars(fused), **state, "_widened": {"state": fused.state}}
         if widened := state.get("_widened"):
             state["_widened"] = checkpoint.unpickled(widened["state"], widened.get("_pending_masters", ()))
+            state["_stand_ins"] = StandIns(state["_stand_ins"])
+            entries = [entry for entry in state["state"].values() if isinstance(entry, dict)]
+            state.setdefault("_is_stateless", bool(entries) and all(entry.keys() == {"master"} for entry in entries))
+        inner = state.pop("_inner", self._inner)
         super().__setstate__(state)
-        self._list_masters(any("master" in entry for entry in self.state.values() if isinstance(entry, dict)))
-
-
-def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
-    local = shards.local(tensor)
-    return local.data_ptr(), local.dtype, local.shape, local.stride()
+        self._inner = inner  # last, since from now on an attribute that it has is set there
+        if widened:
+            self._stand_ins.detach_all()
+            self._shown.hide(self.state)
+            self._show_masters()
 
 
 def _address(value: Any) -> int | None:
@@ -325,7 +493,49 @@ def _address(value: Any) -> int | None:
     return local.data_ptr() if isinstance(local, torch.Tensor) and local.layout == torch.strided else None
 
 
-def _calls_closure_itself(optimizer: Any) -> bool:
+def _users(tensor: torch.Tensor) -> int:
+    """Rises with each further tensor in the same memory."""
+    return torch._C._storage_Use_Count(shards.local(tensor).untyped_storage()._cdata)
+
+
+def _is_optimizer(value: Any) -> bool:
+    return isinstance(value, torch.optim.Optimizer)
+
+
+def _is_property(optimizer: Any, name: str) -> bool:
+    return isinstance(getattr(type(optimizer), name, None), property)
+
+
+def _refuse_direct_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """`_through_inner` replaces `zero_grad` for the length of a call, which tells that one is running."""
+    if "zero_grad" not in vars(optimizer):
+        raise RuntimeError(
+            f"this {type(optimizer).__name__} is within a MasterOptimizer, and has gradients only while that runs it; "
+            "call step(), or another method, of the MasterOptimizer"
+        )
+
+
+def _needs_closure(optimizer: Any) -> bool:
     """As L-BFGS does, whose `step` has no default for it."""
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     return closure is not None and closure.default is inspect.Parameter.empty
+
+
+def _schedules_closure(optimizer: Any) -> bool:
+    """False if it takes none, or is known to evaluate it once at the start. The step then does that, which is faster."""
+    if "closure" not in inspect.signature(optimizer.step).parameters:
+        return False
+    return _needs_closure(optimizer) or not optimizer.step.__module__.startswith("torch.optim.")
+
+
+def _has_torchs_form(state_dict: dict[str, Any]) -> bool:
+    return isinstance(state_dict.get("state"), dict) and "param_groups" in state_dict
+
+
+def _with_own_dicts(value: Any) -> Any:
+    """A checkpoint may hold the live entries of `state`, in which the masters are about to be shown."""
+    if not isinstance(value, dict):
+        return value
+    copied = copy.copy(value)
+    copied.update({key: _with_own_dicts(each) for key, each in value.items()})
+    return copied
