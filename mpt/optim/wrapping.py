@@ -75,15 +75,23 @@ class MasterOptimizer(FusedOptimizer):
         self._masters().allocate_missing()
         self._attach()
         self._inner = optimizer_class(self._stand_ins.substituted(form), **options)
-        if is_model and any(p._backward_hooks or p._post_accumulate_grad_hooks for p in self._stand_ins.leaves.values()):
-            raise TypeError(
-                f"{type(self._inner).__name__} updates from gradient hooks, and no backward pass reaches the masters; "
-                "use it without MasterOptimizer, or use in_backward() of one of mpt's fused optimizers"
-            )
+        self._check_inner(is_model)
         self._write_weights()
         self._leave()
+        for param in self._stand_ins.leaves.keys() - {ref.param for ref in param_refs(self.param_groups)}:
+            self._widened.pop(param, None)  # The inner optimizer has left it out.
         for group in self.param_groups:
             self._check_group(group)
+
+    def _check_inner(self, is_on_model: bool) -> None:
+        name, leaves = type(self._inner).__name__, self._stand_ins.leaves.values()
+        if not hasattr(self._inner, "state") or not hasattr(self._inner, "param_groups"):
+            raise TypeError(f"{name} lacks an optimizer's `state` or `param_groups`; use it without MasterOptimizer")
+        if is_on_model and any(leaf._backward_hooks or leaf._post_accumulate_grad_hooks for leaf in leaves):
+            raise TypeError(
+                f"{name} updates from gradient hooks, and no backward pass reaches the masters; use it without "
+                "MasterOptimizer, or use in_backward() of one of mpt's fused optimizers"
+            )
 
     def _start(self, stepper: Stepper) -> None:
         super()._start(stepper)
@@ -118,7 +126,8 @@ class MasterOptimizer(FusedOptimizer):
                 else:
                     masters.load_full([(ref, master)])
             self._shown.hide(self.state)
-            self._shown.show(self.state, shown_masters.kept(self._widened))
+            self._is_stateless |= not self.state  # Only masters were loaded, and they must stay in view.
+            self._show_masters()
         return self._widened
 
     def _changing_masters(self, change: Callable[[Masters], None]) -> None:
@@ -128,8 +137,9 @@ class MasterOptimizer(FusedOptimizer):
 
     def _show_masters(self) -> None:
         """Not before the inner optimizer has its state: a distributed checkpoint would then not prime it."""
-        is_started = self.state or self._is_stateless
-        self._shown.show(self.state, shown_masters.kept(self._widened) if is_started else {})
+        masters = shown_masters.kept(self._widened) if self.state or self._is_stateless else {}
+        params = (param for group in self.param_groups for param in group["params"])
+        self._shown.show(self.state, {param: masters[param] for param in params if param in masters})
 
     # Masters and weights
 
@@ -352,7 +362,15 @@ class MasterOptimizer(FusedOptimizer):
             return self._step_inner(**kwargs)
 
     def _step_inner(self, *args: Any, **kwargs: Any) -> Any:
-        result = self._inner.step(*args, **kwargs)
+        try:
+            result = self._inner.step(*args, **kwargs)
+        except RuntimeError as error:
+            if "does not require grad" not in str(error):
+                raise
+            raise RuntimeError(
+                f"{type(self._inner).__name__} differentiates the gradients, and those of the masters have no graph; "
+                "use it alone, on fp32 weights under torch.autocast"
+            ) from error
         if self._lent:
             self._is_stateless = not self._inner.state
         return result
@@ -447,7 +465,9 @@ class MasterOptimizer(FusedOptimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes a checkpoint of the inner optimizer alone, which leaves the masters as they are."""
         state_dict, by_position = self._without_masters(checkpoint.through_pre_hooks(self, state_dict))
-        saved = [(ref, by_position[ref.position]) for ref in param_refs(self.param_groups) if ref.position in by_position]
+        saved = [
+            (ref, by_position[ref.position]) for ref in param_refs(self.param_groups) if ref.position in by_position
+        ]
         for ref, master in saved:
             ref.check_state("master", master)
         masters = self._masters()

@@ -96,3 +96,19 @@ def test_zero_shards_a_master_optimizer_and_resumes(ranks):
         assert_equal(p, twin)
         if id(p) in own:
             assert_close(opt.optim.master_weights(p), reference.master_weights(twin))
+
+
+class Stepwise(torch.optim.SGD):
+    def update(self):
+        self.step()
+
+
+@on_ranks(2)
+def test_fsdp_gives_gradients_to_any_method_of_the_inner_optimizer(ranks):
+    alone, model = net(BF16), net(BF16)
+    data = parallelize(model, "fsdp")
+    opt, reference = (mpt.MasterOptimizer(Stepwise, each.parameters(), lr=0.1) for each in (model, alone))
+    opt.step = opt.update
+    for seed in range(2):
+        step_both(model, opt, alone, reference, data(seed))
+    assert_close(fp32_weights(model, opt), fp32_weights(alone, reference))
