@@ -542,7 +542,7 @@ def _needs_closure(optimizer: Any) -> bool:
 
 
 def _schedules_closure(optimizer: Any) -> bool:
-    """False if it takes none, or is known to evaluate it once at the start. The step then does that, which is faster."""
+    """False if it takes none, or is known to evaluate it once at the start: doing that for it is faster."""
     if "closure" not in inspect.signature(optimizer.step).parameters:
         return False
     return _needs_closure(optimizer) or not optimizer.step.__module__.startswith("torch.optim.")

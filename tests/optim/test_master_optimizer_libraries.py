@@ -79,6 +79,7 @@ def run(build, way, dtype):
         given = model if way == "model" else list(model)
         return build(given) if dtype == FP32 else mpt.MasterOptimizer(build, given)
 
+    @torch.enable_grad()
     def closure():
         model.zero_grad()
         loss = sum((p.bfloat16().float() - 0.3).square().sum() for p in model) / 8
