@@ -156,9 +156,11 @@ class MasterOptimizer(FusedOptimizer):
 
     def _refresh_masters(self) -> None:
         """Gives each parameter that was not just stepped a master that agrees with its weight, on its device."""
+        if not (refs := [ref for ref in param_refs(self.param_groups) if ref.param not in self._lent]):
+            return
         masters = self._masters()
-        for ref in param_refs(self.param_groups):
-            if ref.param not in self._lent and ref.param.dtype in (torch.bfloat16, torch.float16):
+        for ref in refs:
+            if ref.param.dtype in (torch.bfloat16, torch.float16):
                 is_missing = ref.param.requires_grad and self._master(ref.param) is ref.param
                 if is_missing or not self._rounds_to_weight(ref):
                     masters.set([(ref, masters.get(ref))])
@@ -184,7 +186,8 @@ class MasterOptimizer(FusedOptimizer):
     def _attach(self) -> None:
         for group in self.param_groups:
             for param in group["params"]:
-                self._versions[param] = self._stand_ins.attach(param, self._master(param))._version
+                if param not in self._lent:  # or it is attached already
+                    self._versions[param] = self._stand_ins.attach(param, self._master(param))._version
 
     def _enter(self) -> None:
         """Gives the inner optimizer the masters' memory, the groups and the state."""
@@ -333,7 +336,9 @@ class MasterOptimizer(FusedOptimizer):
             if leaf.grad is None:  # cleared by the inner optimizer
                 param.grad = None
             leaf.grad = None
-            if _users(grad) > users and isinstance(entry := self._inner.state.get(leaf), dict):
+            if _users(grad) <= users:
+                continue
+            if isinstance(entry := self._inner.state.get(leaf), dict):
                 entry.update({key: value.clone() for key, value in entry.items() if _address(value) == _address(grad)})
             if _users(grad) > users:  # It is kept somewhere else, so the next step gets new memory, which is slower.
                 del self._widened[param]["grad"]

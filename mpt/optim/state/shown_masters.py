@@ -66,8 +66,8 @@ class ShownMasters:
         return {param: value for param, value in found if value is not None and not self._is_alias(param, value)}
 
     def _is_alias(self, param: torch.Tensor, value: Any) -> bool:
-        alias = self._aliases.get(param)
-        return alias is not None and _is_dense(value) and _storage(value) is alias.storage()
+        alias, local = self._aliases.get(param), value if type(value) is StateTensor else shards.local(value)
+        return alias is not None and type(local) is StateTensor and local.untyped_storage() is alias.storage()
 
     def hide(self, state: States) -> None:
         self._moments.clear()
