@@ -13,7 +13,7 @@ from mpt.engine.admission import DeviceScalar, Operand
 from mpt.engine.distributed import ranks
 from mpt.engine.scale import Counters, Scale, Schedule, check_scale
 from mpt.kernels.launches import ASSIGNMENT, HOST, Launch, Queue
-from mpt.optim import backward, frameworks
+from mpt.optim import backward, frameworks, text
 from mpt.optim.base import FusedOptimizer
 from mpt.optim.groups import ParamRef, param_refs
 from mpt.optim.optimizer import Optimizer
@@ -58,7 +58,7 @@ class LossScaler(torch.amp.GradScaler):
         dynamic: bool = True,
     ) -> None:
         # torch's scaler is a base only for `isinstance`: every public method is replaced.
-        self._enabled = bool(enabled)
+        self._enabled = text.as_flag(enabled, "enabled")
         self._device = "cpu" if device is None else torch.device(device).type
         self._schedule = Schedule(
             growth_factor, backoff_factor, growth_interval, min_scale, max_scale, hysteresis, bool(dynamic)

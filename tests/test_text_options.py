@@ -63,6 +63,7 @@ REFUSED = [
     (mpt.AdamW, "maximize", "false", "count as true"),
     (mpt.AdamW, "replicated", "no", "count as true"),
     (mpt.SGD, "nesterov", "False", "count as true"),
+    (mpt.SGD, "skip_nonfinite", "False", "count as true"),
     (mpt.Muon, "use_muon", "False", "count as true"),
     (Descent, "lr", "1e-4", r"1\.0e-4"),
     (Descent, "gains", ["1e-1", 1], r"1\.0e-4"),
@@ -81,6 +82,8 @@ def test_the_text_false_is_refused_outside_the_optimizers():
         mpt.cast_model(torch.nn.Linear(2, 2), BF16, buffers="False")
     with pytest.raises(TypeError, match="allow_override"):
         mpt.PrecisionConfig(allow_override="False")
+    with pytest.raises(TypeError, match="count as true"):
+        mpt.LossScaler(enabled="False")
     with pytest.raises(TypeError, match="dynamic"):
         mpt.MixedPrecisionConfig(dynamic="False")
 

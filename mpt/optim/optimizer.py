@@ -15,7 +15,7 @@ from mpt.engine.admission import check_not_tracing
 from mpt.engine.distributed import shards
 from mpt.engine.settings import GroupSettings
 from mpt.kernels.launches import run_uninterrupted
-from mpt.optim import averages, backward, declaration, evaluation, frameworks
+from mpt.optim import averages, backward, declaration, evaluation, frameworks, text
 from mpt.optim.base import FusedOptimizer
 from mpt.optim.groups import Group, GroupSpec, ParamRef, clip_settings, master_mode, param_refs, state_dtype_of
 from mpt.optim.hyperparameters import Range, read_hyperparameters
@@ -86,7 +86,8 @@ class Optimizer(FusedOptimizer):
         self.defaults |= {"replicated": False, checkpoint.FORMAT_KEY: checkpoint.FORMAT}
         self.defaults |= dict.fromkeys(declaration.globals_of(kind), 0.0)
         self.defaults |= {evaluation.MODE_KEY: True} if evaluation.is_declared(kind) else {}
-        self.max_grad_norm, self.skip_grad_norm, self.skip_nonfinite = max_grad_norm, skip_grad_norm, skip_nonfinite
+        self.max_grad_norm, self.skip_grad_norm = max_grad_norm, skip_grad_norm
+        self.skip_nonfinite = text.as_flag(skip_nonfinite, "skip_nonfinite")
         self._start(Stepper(frameworks.shard_group_of(shard_group), replica_group))
         self._read([self.defaults])
         super().__init__(params, self.defaults)
