@@ -1,7 +1,7 @@
 """What an audit finds. The field names are those of the JSON file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from mpt.kernels.traits import Limits
@@ -45,6 +45,15 @@ class AccessReading:
     statement: str  # without comments and layout; the gate knows the access by it, wherever the line moves
 
 
+@dataclass(frozen=True)
+class Atomics:
+    """A statement counts once for each program, even in a loop, whose turns are not known."""
+
+    calls: int = 0
+    elements: int = 0
+    in_loops: int = 0  # those of the calls that stand in a loop
+
+
 @dataclass(frozen=True, kw_only=True)
 class ScriptKernel(KernelReading):
     """One compilation of a kernel that a user's script launches."""
@@ -55,6 +64,50 @@ class ScriptKernel(KernelReading):
     limited_by: str
     instructions: int
     accesses: list[AccessReading]
+    atomics: Atomics  # of one program
+    tuned: list[str]  # the facts in `variant` that an autotuner chooses
+
+
+@dataclass(frozen=True)
+class Place:
+    """A line of the audited code."""
+
+    file: str  # without the folder
+    line: int
+    statement: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that has happened at a place, `count` times."""
+
+    what: str
+    place: Place
+    count: int = 1
+
+
+@dataclass
+class Launches:
+    """Those of one kernel, or of one of torch's operators."""
+
+    count: int = 0
+    bytes: int = 0  # of the tensors that they were given, or made
+    grids: list[tuple[int, ...]] = field(default_factory=list)  # each different one; of an autotuner, the first's
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a script, or one test, asks of the GPU."""
+
+    kernels: dict[str, Launches]  # by function
+    operators: dict[str, Launches]
+    atomics: Atomics
+    waits: list[Event]
+    blind_spots: list[Event]  # where the audit went on, and perhaps not as a GPU would have
+    stop: Event | None  # why it did not run to its end
 
 
 KernelT = TypeVar("KernelT", bound=KernelReading, covariant=True)
@@ -65,3 +118,8 @@ class TargetReading(Generic[KernelT]):
     assembler: str
     kernels: Mapping[str, KernelT]
     launches: dict[str, list[str]]  # each scenario's kernels, in order; a script has no scenarios
+
+
+@dataclass(frozen=True)
+class ScriptReading(TargetReading[ScriptKernel]):
+    work: dict[str, Work]  # by test; all else is under "script"

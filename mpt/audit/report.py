@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
-from mpt.audit.readings import AccessReading, BlockPath, ScriptKernel, TargetReading
+from mpt.audit.readings import AccessReading, BlockPath, ScriptReading, TargetReading
 from mpt.reporting.tables import aligned
 
 FORMAT = "mpt-audit"
@@ -17,6 +17,7 @@ fp32, 16-bit, grad: bits in the narrowest access. instr: instructions an element
 late: loads issued after the block's arithmetic has begun."""
 
 SCRIPT_LEGEND = """\
+bytes: of the tensors that kernels and operators are given. atomics: statements x programs. waits: of the host.
 regs, spill: registers and spilled bytes for each thread. shared: bytes for each program. instr: instructions.
 Under a kernel, its accesses to global memory: instructions x bits for each thread. 128 bits is fully vectorised."""
 
@@ -43,32 +44,48 @@ def kernels(target: str, reading: TargetReading) -> str:
     return _table(rows)
 
 
-def script_kernels(target: str, reading: TargetReading[ScriptKernel]) -> str:
-    """A row for each kernel, with its accesses under it."""
+def script_kernels(target: str, reading: ScriptReading) -> str:
+    """A row for each kernel. Under it are its accesses, except those that its function has shown at that width."""
     rows = [[target, "warps", "regs", "spill", "shared", "instr", "occupancy", "limited by"]]
     for name, kernel in reading.kernels.items():
         numbers = (kernel.warps, kernel.registers, kernel.spill_bytes, kernel.shared_bytes, kernel.instructions)
         occupancy = f"{kernel.occupancy:.0%}" if kernel.occupancy else "cannot run"
         rows.append([name, *map(str, numbers), occupancy, kernel.limited_by])
     header, *lines = aligned(rows, left=(0, 7)).splitlines()
-    blocks = (
-        f"{line}\n{_accesses(kernel)}".rstrip() for line, kernel in zip(lines, reading.kernels.values(), strict=True)
-    )
-    return "\n".join([header, *blocks])
+    blocks, shown = [header], set[tuple[str, AccessReading]]()
+    for line, kernel in zip(lines, reading.kernels.values(), strict=True):
+        accesses = {(kernel.function, replace(each, count=0)): each for each in kernel.accesses}
+        blocks.append(f"{line}\n{_accesses([each for key, each in accesses.items() if key not in shown])}".rstrip())
+        shown.update(accesses)
+    return "\n".join(blocks)
 
 
-def _accesses(kernel: ScriptKernel) -> str:
-    rows = [
-        ["  ", f"{each.file}:{each.line}", each.kind, _width(each), _cut(each.statement)] for each in kernel.accesses
-    ]
+def _accesses(accesses: Sequence[AccessReading]) -> str:
+    rows = [["  ", f"{each.file}:{each.line}", each.kind, _width(each), cut(each.statement)] for each in accesses]
     return aligned(rows, left=(1, 2, 4))
+
+
+def work(target: str, reading: ScriptReading) -> str:
+    """A row for the script, or for each test. If there is only one, its kernels and operators are under it."""
+    rows = [[target, "launches", "bytes", "atomics", "waits", "grid"]]
+    for test, each in reading.work.items():
+        parts = each.kernels | {f"torch.{name}": launches for name, launches in each.operators.items()}
+        count, size = sum(part.count for part in parts.values()), sum(part.bytes for part in parts.values())
+        waits = sum(wait.count for wait in each.waits)
+        rows.append([test, *(f"{number:,}" for number in (count, size, each.atomics.calls, waits)), ""])
+        for name, part in parts.items() if len(reading.work) == 1 else ():
+            grids = ", ".join(
+                " x ".join(map(str, grid)).removesuffix(" x 1").removesuffix(" x 1") for grid in part.grids
+            )
+            rows.append([f"  {name}", f"{part.count:,}", f"{part.bytes:,}", "", "", cut(grids, 40)])
+    return aligned(rows, left=(0, 5))
 
 
 def _width(access: AccessReading) -> str:
     return f"{access.count} x {access.bits or 'tile':>3}"
 
 
-def _cut(statement: str, width: int = 80) -> str:
+def cut(statement: str, width: int = 80) -> str:
     return statement if len(statement) <= width else f"{statement[: width - 3]}..."
 
 

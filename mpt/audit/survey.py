@@ -1,9 +1,9 @@
 """Runs scenarios on the stand-in driver, and reads every kernel that they launch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from mpt.audit import binaries, paths
+from mpt.audit import binaries, paths, variants
 from mpt.audit.readings import KernelReading, TargetReading
 from mpt.audit.scenarios import Scenario
 from mpt.kernels.gpu import standin
@@ -44,7 +44,9 @@ def _other_candidates(kernel: BoundKernel) -> dict[str, BoundKernel]:
     return {name: other for name, other in others.items() if other.binary is not kernel.binary}
 
 
-def survey(target: str, scenarios: Mapping[str, Scenario], candidates: bool = False) -> TargetReading:
+def survey(
+    target: str, scenarios: Mapping[str, Scenario], candidates: bool = False, patterns: Sequence[str] = ()
+) -> TargetReading:
     """With `candidates`, also every other compilation that the autotuner may choose."""
     # This driver describes no hardware, so nothing is tuned and every pass has its default setting.
     with standin.standing_in(standin.StandInDriver(target)):
@@ -53,7 +55,7 @@ def survey(target: str, scenarios: Mapping[str, Scenario], candidates: bool = Fa
         if candidates:
             for kernel in list(compiled.values()):
                 compiled |= _other_candidates(kernel)
-    kernels = {name: read_kernel(compiled[name]) for name in sorted(compiled)}
+    kernels = {name: read_kernel(compiled[name]) for name in sorted(compiled) if variants.is_chosen(name, patterns)}
     launches = {name: [kernel.name for kernel in launched] for name, launched in made.items()}
     binary = next(iter(compiled.values())).binary
     return TargetReading(binaries.assembler(binary), kernels, launches)

@@ -1,5 +1,6 @@
 """Tells apart the compilations of a script's kernels by what they were compiled for, never by a line or a hash."""
 
+import fnmatch
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -8,6 +9,11 @@ from typing import Any
 from mpt.audit.readings import ScriptKernel
 
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "waves_per_eu", "matrix_instr_nonkdim", "kpack")
+
+
+def is_chosen(name: str, patterns: Sequence[str]) -> bool:
+    """By `--kernel`, which matches a function's name, without the details in brackets."""
+    return not patterns or any(fnmatch.fnmatchcase(name.partition("[")[0], pattern) for pattern in patterns)
 
 
 def variant(binary: Any) -> dict[str, str]:

@@ -30,8 +30,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    # The command that `mpt gate` runs is set aside, because argparse would drop a further `--` from it.
-    split = words.index("--") if words[:1] == ["gate"] and "--" in words else len(words)
+    # What follows `--` is for the gated or audited command. It is set aside, since argparse would drop a further `--`.
+    split = words.index("--") if words[:1] in (["gate"], ["audit"]) and "--" in words else len(words)
     return _parser().parse_args(words[:split], argparse.Namespace(after_dashes=words[split + 1 :]))
 
 
