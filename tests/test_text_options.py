@@ -63,7 +63,6 @@ REFUSED = [
     (mpt.AdamW, "maximize", "false", "count as true"),
     (mpt.AdamW, "replicated", "no", "count as true"),
     (mpt.SGD, "nesterov", "False", "count as true"),
-    (mpt.SGD, "skip_nonfinite", "False", "count as true"),
     (mpt.Muon, "use_muon", "False", "count as true"),
     (Descent, "lr", "1e-4", r"1\.0e-4"),
     (Descent, "gains", ["1e-1", 1], r"1\.0e-4"),
@@ -84,6 +83,8 @@ def test_the_text_false_is_refused_outside_the_optimizers():
         mpt.PrecisionConfig(allow_override="False")
     with pytest.raises(TypeError, match="count as true"):
         mpt.LossScaler(enabled="False")
+    with pytest.raises(TypeError, match="count as true"):
+        mpt.SGD([torch.nn.Parameter(torch.ones(1))], skip_nonfinite="False")
     with pytest.raises(TypeError, match="dynamic"):
         mpt.MixedPrecisionConfig(dynamic="False")
 

@@ -21,7 +21,7 @@ jobs:
       - name: Gate
         run: |
           if git cat-file -e HEAD^:launch.py; then
-            mpt gate --against HEAD^ --markdown "$GITHUB_STEP_SUMMARY" -- mpt audit launch.py --json {json}
+            mpt gate --against HEAD^ --fail-on clear --markdown "$GITHUB_STEP_SUMMARY" -- mpt audit launch.py --json {json}
           else
             mpt audit launch.py  # This pull request adds the script, so there is nothing to compare with.
           fi

@@ -71,6 +71,7 @@ def stand_in(target: str, recorder: Recorder) -> Operators:
     _place_tensors(operators, recorder)
     _extend_autocast()
     torch.compile = functools.partial(_left_uncompiled, recorder)  # type: ignore[assignment]
+    torch.testing.assert_close = returning(None)  # There is nothing to compare, and its operators are not the user's.
     # As torch does for its fake tensors: these let `torch.tensor(..., device="cuda")` reach the mode.
     torch._C._ensureCUDADeviceGuardSet()
     torch._C._set_only_lift_cpu_tensors(True)
@@ -170,7 +171,7 @@ def _extend_autocast() -> None:
 
 def _left_uncompiled(recorder: Recorder, model: Any = None, **options: Any) -> Any:
     """Replaces `torch.compile`, which would generate code for the CPU."""
-    what = "runs a function of torch.compile eagerly, so Inductor's kernels are not seen"
+    what = "calls torch.compile's function eagerly"
     if model is None:
         return functools.partial(_left_uncompiled, recorder)
     if isinstance(model, torch.nn.Module):

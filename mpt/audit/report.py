@@ -19,7 +19,8 @@ late: loads issued after the block's arithmetic has begun."""
 SCRIPT_LEGEND = """\
 bytes: of the tensors that kernels and operators are given. atomics: statements x programs. waits: of the host.
 regs, spill: registers and spilled bytes for each thread. shared: bytes for each program. instr: instructions.
-Under a kernel, its accesses to global memory: instructions x bits for each thread. 128 bits is fully vectorised."""
+Under a kernel, its accesses to global memory: instructions x bits for each thread. 128 bits is fully vectorised.
+No kernel was executed, so a comparison that has passed proves nothing."""
 
 
 def _table(rows: Sequence[Sequence[object]]) -> str:

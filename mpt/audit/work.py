@@ -115,10 +115,12 @@ class Recorder:
             launches.bytes += size
 
     def wait(self, what: str, on_gpu: bool = True, reads: Iterable[torch.Tensor] = ()) -> None:
+        place = _here()
         if not self.is_paused:
-            self._accounts[self.test].waits[on_gpu][what, _here()] += 1
-        if any(has(each, UNCOMPUTED) for each in reads):
-            self.blind_spot("reads a value that was not computed, so it may take another branch than on a GPU")
+            self._accounts[self.test].waits[on_gpu][what, place] += 1
+        # An assertion chooses no branch: either it holds, or the stop is reported.
+        if any(has(each, UNCOMPUTED) for each in reads) and not place.statement.startswith("assert "):
+            self.blind_spot("reads a value that was not computed")
 
     def blind_spot(self, what: str) -> None:
         self._accounts[self.test].blind_spots[what, _here()] += 1

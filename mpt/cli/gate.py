@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from mpt.cli.outputs import check_writable, writing
-from mpt.gate import against, report
+from mpt.gate import against, audits, report
 from mpt.gate.comparison import allow_missing, compare
 from mpt.gate.findings import FAILING, Comparison, Outcome
 from mpt.reporting.errors import CheckFailed, UsageError
@@ -46,6 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the slowdown that is allowed (default: 10%%); in audits, the growth in registers and instructions "
         "(default: 0%%)",
     )
+    parser.add_argument(
+        "--fail-on",
+        nargs="+",
+        action="extend",
+        metavar="KIND",
+        help=f"the readings of an audit that may fail: {', '.join(audits.KINDS)}, or clear for the first six; others "
+        "are reported (default: all, and a kernel that has vanished)",
+    )
     parser.add_argument("--markdown", type=Path, metavar="FILE", help="also write the report for a pull request")
 
 
@@ -62,11 +70,16 @@ def _percentage(text: str) -> float:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    kinds = _kinds(arguments)
     if arguments.against is None:
         comparison, failure = _compare_files(arguments)
     else:
         comparison, failure = _compare_trees(arguments), f"the working tree is worse than {arguments.against}"
     comparison = allow_missing(comparison, arguments.allow_missing)
+    if kinds and not comparison.is_of_audits:
+        raise UsageError("--fail-on chooses among the readings of an audit; leave it out for benchmarks")
+    if kinds:
+        comparison = audits.failing_only_on(comparison, kinds)
     print(report.terminal(comparison), flush=True)
     if target := arguments.markdown:
         with writing(target):
@@ -77,6 +90,18 @@ def run(arguments: argparse.Namespace) -> None:
         raise CheckFailed(failure)
     if not comparison.is_judged:
         raise UsageError("no case could be judged; the report above says why")
+
+
+def _kinds(arguments: argparse.Namespace) -> set[str]:
+    """--fail-on takes every word after it, so the two files may be among them."""
+    words, known = list(arguments.fail_on or ()), ("clear", *audits.KINDS)
+    if arguments.against is None and not arguments.after_dashes:
+        missing = [arguments.base, arguments.new].count(None)
+        if 0 < missing < len(words):
+            words, arguments.after_dashes = words[:-missing], words[-missing:]
+    if unknown := [word for word in words if word not in known]:
+        raise UsageError(f"--fail-on {unknown[0]} is unknown; choose from {', '.join(known)}")
+    return {kind for word in words for kind in (audits.CLEAR if word == "clear" else [word])}
 
 
 def _compare_files(arguments: argparse.Namespace) -> tuple[Comparison, str]:

@@ -26,6 +26,16 @@ class KernelRecord:
     function: str  # with the target
     variant: dict[str, str]
     accesses: list[AccessGroup]
+    tuned: list[str]  # the facts in `variant` that an autotuner chooses
+
+
+@dataclass(frozen=True)
+class WorkRecord:
+    """What a script, or one test, asks of the GPU."""
+
+    parts: dict[str, dict[str, float]]  # the launches and bytes of each kernel and operator, and the waits by statement
+    atomics: dict[str, float]
+    stop: str | None  # why it ended early
 
 
 @dataclass(frozen=True)
@@ -34,10 +44,11 @@ class Audit:
     readings: dict[str, dict[str, float]]
     compilers: dict[str, object]
     script_kernels: dict[str, KernelRecord] = field(default_factory=dict)  # by the names in `readings`
+    work: dict[str, WorkRecord] | None = None  # by target and test; only in a script's audit, since 0.3.0
 
 
 def parse(document: dict[str, Any]) -> Audit:
-    readings, script_kernels = {}, {}
+    readings, script_kernels, work = {}, {}, {}
     compilers = {package: version for package, version in document["versions"].items() if package != "mpt"}
     for target, reading in document["targets"].items():
         compilers[f"the assembler for {target}"] = reading["assembler"]
@@ -51,7 +62,22 @@ def parse(document: dict[str, Any]) -> Audit:
                 readings[f"{target} {name}, {kind} path"] = {key: number(path[key]) for key in keys}
         for scenario, launches in reading["launches"].items():
             readings[f"{target} {scenario}"] = {"launches": len(launches)}
-    return Audit(readings, compilers, script_kernels)
+        work |= {f"{target} {test}": _work(each) for test, each in reading.get("work", {}).items()}
+    return Audit(readings, compilers, script_kernels, work or None)
+
+
+def _work(work: dict[str, Any]) -> WorkRecord:
+    launched = work["kernels"] | {f"torch.{name}": each for name, each in work["operators"].items()}
+    parts = {
+        "launches": {name: number(each["count"]) for name, each in launched.items()},
+        "bytes": {name: number(each["bytes"]) for name, each in launched.items()},
+        "waits": {},
+    }
+    for wait in work["waits"]:
+        statement = str(wait["place"]["statement"])
+        parts["waits"][statement] = parts["waits"].get(statement, 0) + number(wait["count"])
+    atomics = {key: number(work["atomics"][key]) for key in ("calls", "elements", "in_loops")}
+    return WorkRecord(parts, atomics, work["stop"] and f"{work['stop']['place']['statement']} ({work['stop']['what']})")
 
 
 def _script_kernel(target: str, kernel: dict[str, Any]) -> KernelRecord:
@@ -61,4 +87,4 @@ def _script_kernel(target: str, kernel: dict[str, Any]) -> KernelRecord:
         accesses.setdefault(key, []).extend([] if each["bits"] is None else [number(each["bits"])])
     variant = {fact: str(value) for fact, value in kernel["variant"].items()}
     found = [AccessGroup(*key, widths) for key, widths in accesses.items() if widths]
-    return KernelRecord(f"{target} {kernel['function']}", variant, found)
+    return KernelRecord(f"{target} {kernel['function']}", variant, found, list(map(str, kernel.get("tuned", ()))))

@@ -1,14 +1,28 @@
 """Compares two audits. Their readings are exact, so no statistics are needed."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from difflib import SequenceMatcher
 from typing import Any, TypeVar
 
+from mpt.gate import work
 from mpt.gate.audit_json import WIDTHS, AccessGroup, Audit, KernelRecord
-from mpt.gate.findings import Comparison, Finding, Outcome, differences
+from mpt.gate.findings import FAILING, Comparison, Finding, Outcome, differences
 
 _Key = TypeVar("_Key")
+
+# What `--fail-on` chooses from. A worse reading of the first six is hardly ever meant.
+CLEAR = ("spills", "width", "atomics", "launches", "bytes", "waits")
+KINDS = (*CLEAR, "late-loads", "registers", "instructions", "shared", "occupancy")
+_KIND_OF = {
+    **dict.fromkeys((*WIDTHS, "bits", "bits_at_most"), "width"),
+    "spill_bytes": "spills",
+    "late_loads": "late-loads",
+    "instructions_per_element": "instructions",
+    "shared_bytes": "shared",
+}
+_LEAST_LIKENESS = 0.6  # of a renamed kernel to its old self
 
 # The threshold applies to these alone.
 _TOLERATED = ("registers", "instructions_per_element", "instructions", "shared_bytes", "occupancy")
@@ -23,33 +37,81 @@ _LABELS = {
 
 def compare(base: Audit, new: Audit, threshold: float = 0.0) -> Comparison:
     partners = {name: name for name in base.readings if name in new.readings and name not in base.script_kernels}
-    partners |= _pair(base.script_kernels, new.script_kernels, _kernel_likeness)
+    renamed = _renamed(base.script_kernels, new.script_kernels)
+    old_kernels = {
+        name: dataclasses.replace(each, function=renamed.get(each.function, each.function))
+        for name, each in base.script_kernels.items()
+    }
+    partners |= _pair(old_kernels, new.script_kernels, _kernel_likeness)
     added = [name for name in new.readings if name not in partners.values()]
     findings, warnings = [Finding(name, Outcome.NEW) for name in added], differences(base.compilers, new.compilers)
+    warnings += [f"{now} is compared with {was}, which it seems to replace" for was, now in renamed.items()]
     for name, before in base.readings.items():
         if (partner := partners.get(name)) is None:
-            findings.append(Finding(name, Outcome.VANISHED))
+            is_dropped = name in old_kernels and _is_still_tuned(old_kernels[name], new.script_kernels.values())
+            findings.append(Finding(name, Outcome.REMOVED if is_dropped else Outcome.VANISHED, kind="vanished"))
             continue
         for quantity, old in before.items():
             findings.append(_reading(partner, quantity, old, new.readings[partner].get(quantity), threshold))
-        if name in base.script_kernels:
-            was, now = base.script_kernels[name], new.script_kernels[partner]
+        if name in old_kernels:
+            was, now = old_kernels[name], new.script_kernels[partner]
             findings += _widths(partner, was, now)
             warnings += [f"{partner}: {change}" for change in differences(was.variant, now.variant)]
     for name in added:
         if spilled := new.readings[name].get("spill_bytes"):
             findings.append(_reading(name, "spill_bytes", 0, spilled, threshold))
-    return Comparison(_rule(threshold, bool(base.script_kernels)), findings, warnings)
+    if base.work and new.work:
+        findings += work.compare(base.work, new.work, threshold, warnings)
+    elif base.work or new.work:
+        warnings.append("one audit has no record of the work, so launches, bytes, atomics and waits are not compared")
+    return Comparison(_rule(threshold, bool(old_kernels)), findings, warnings, is_of_audits=True)
+
+
+def failing_only_on(comparison: Comparison, kinds: Collection[str]) -> Comparison:
+    """A finding without a kind still fails: a run that stopped early would otherwise pass for a cheaper one."""
+    findings = [
+        dataclasses.replace(each, outcome=Outcome.REPORTED)
+        if each.outcome in FAILING and each.kind and each.kind not in kinds
+        else each
+        for each in comparison.findings
+    ]
+    rule = f"Failures: a change for the worse in {', '.join(kind for kind in KINDS if kind in kinds)}."
+    return dataclasses.replace(comparison, rule=rule, findings=findings)
 
 
 def _rule(threshold: float, is_script: bool) -> str:
     growth = f"growth beyond {threshold * 100:g}%" if threshold else "any growth"
     if is_script:
         return (
-            f"Failures: more spills, a narrower access, {growth} in registers, shared memory or instructions, "
-            "or such a loss of occupancy."
+            f"Failures: more spills, atomics, launches, bytes or waits, a narrower access, {growth} in registers, "
+            "shared memory or instructions, or such a loss of occupancy."
         )
     return f"Failures: more spills, late loads or launches, a narrower access, {growth} in registers or instructions."
+
+
+def _renamed(base: Mapping[str, KernelRecord], new: Mapping[str, KernelRecord]) -> dict[str, str]:
+    """The new name of each function that has gone, if one with much the same arguments and accesses has come."""
+    before, after = ({each.function: each for each in side.values()} for side in (base, new))
+
+    def likeness(a: KernelRecord, b: KernelRecord) -> float | None:
+        words = ([*k.variant, *(word for each in k.accesses for word in each.statement.split())] for k in (a, b))
+        ratio = SequenceMatcher(None, *words, autojunk=False).ratio()
+        return ratio if ratio >= _LEAST_LIKENESS and a.function.split()[0] == b.function.split()[0] else None
+
+    gone, come = (
+        {name: ours[name] for name in ours if name not in theirs} for ours, theirs in ((before, after), (after, before))
+    )
+    return _pair(gone, come, likeness)
+
+
+def _is_still_tuned(old: KernelRecord, kernels: Collection[KernelRecord]) -> bool:
+    """Whether it was one configuration of an autotuner that still has another, for the same arguments."""
+    differing = (
+        {fact for fact, _ in old.variant.items() ^ each.variant.items()} - {*each.tuned, *old.tuned}
+        for each in kernels
+        if each.function == old.function and (each.tuned or old.tuned)
+    )
+    return not all(differing)
 
 
 def _pair(
@@ -100,10 +162,17 @@ def _widths(name: str, base: KernelRecord, new: KernelRecord) -> Iterator[Findin
 def _reading(name: str, quantity: str, old: float, now: float | None, threshold: float) -> Finding:
     label = f"{name}: {_LABELS.get(quantity, quantity.replace('_', ' '))}"
     if now is None:
-        return Finding(label, Outcome.VANISHED, f"{old:g}")
+        return Finding(label, Outcome.VANISHED, f"{old:g}", kind="vanished")
     loss = old - now if quantity in _MORE_IS_BETTER else now - old
     cannot_run = quantity == "occupancy" and not now
     allowed = threshold * old if quantity in _TOLERATED and not cannot_run else 0
     outcome = Outcome.WORSE if loss > allowed else Outcome.BETTER if loss < 0 else Outcome.FINE
     style = ".0%" if quantity == "occupancy" else "g"
-    return Finding(label, outcome, f"{old:{style}}", f"{now:{style}}", now / old - 1 if old else None)
+    return Finding(
+        label,
+        outcome,
+        f"{old:{style}}",
+        f"{now:{style}}",
+        now / old - 1 if old else None,
+        kind=_KIND_OF.get(quantity, quantity),
+    )

@@ -10,10 +10,12 @@ class Outcome(Enum):
 
     WORSE = "FAIL"
     VANISHED = "FAIL: vanished"
+    REPORTED = "worse, but not in --fail-on"
     UNCLEAR = "too noisy to decide"
     TOO_FEW = "too few samples to decide"
     ZERO = "too fast for the clock to decide"
     OTHER_DEVICE = "not judged: other device, no reference"
+    EXCUSED = "more, in place of atomics"
     REMOVED = "allowed to vanish"
     BETTER = "better"
     FINE = "ok"
@@ -21,7 +23,7 @@ class Outcome(Enum):
 
 
 FAILING = (Outcome.WORSE, Outcome.VANISHED)
-JUDGED = (*FAILING, Outcome.UNCLEAR, Outcome.REMOVED, Outcome.BETTER, Outcome.FINE)
+JUDGED = (*FAILING, Outcome.REPORTED, Outcome.EXCUSED, Outcome.UNCLEAR, Outcome.REMOVED, Outcome.BETTER, Outcome.FINE)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Finding:
     new: str = "-"
     change: float | None = None  # 0.2 for 20% more
     against: str = ""  # the reference that the change is relative to
+    kind: str = ""  # of an audit's reading, as `--fail-on` names it
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Comparison:
     warnings: list[str] = field(default_factory=list)
 
     undecided: bool = False  # it has timings and none could be judged, whatever its memory rows say
+    is_of_audits: bool = False
 
     @property
     def is_judged(self) -> bool:

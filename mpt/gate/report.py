@@ -6,7 +6,7 @@ from mpt.gate.findings import FAILING, Comparison, Finding, Outcome
 from mpt.reporting.tables import aligned
 
 _ORDER = list(Outcome)
-_COUNTED_AS = {Outcome.WORSE: "worse", Outcome.VANISHED: "vanished"}
+_COUNTED_AS = {Outcome.WORSE: "worse", Outcome.VANISHED: "vanished", Outcome.REPORTED: "only reported"}
 
 
 def summary(comparison: Comparison) -> str:
