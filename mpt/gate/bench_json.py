@@ -1,11 +1,15 @@
-"""Reads the JSON of `mpt bench`."""
+"""Reads the JSON of `mpt bench` and `mpt.benchmark`."""
 
 from typing import Any
 
-from mpt.gate.runs import Case, Run, Sample
+from mpt.gate.runs import Case, Run, Sample, check_types
 
-# What mpt's rows are read against in a file that was written before rows named their reference.
-_FIRST_PEERS = ("stock", "torch", "timm")
+_NAMES = dict.fromkeys(("optimizer", "workload", "dtype", "case", "recipe", "metric"), str)
+_DEVICE = {"device": str, "name": str, "backend?": str}
+_SCHEMA = {
+    "results": [{**_NAMES, "samples": [float], "gated": bool}],
+    "environment": {"device": _DEVICE, "cpu_threads": {"count": int}, "versions": dict},
+}
 
 
 def _name(row: dict[str, Any], case: str, recipe: str) -> str:
@@ -25,19 +29,14 @@ def _reference(row: dict[str, Any]) -> str | None:
 
 
 def parse(document: dict[str, Any]) -> Run:
+    check_types(document, _SCHEMA)
     rows = {_name(row, row["case"], row["recipe"]): row for row in document["results"]}
     if len(rows) < len(document["results"]):
         raise ValueError("two results have the same name")
     cases = {}
     for name, row in rows.items():
-        if "reference" in row:
-            reference = _reference(row)
-        else:
-            peers = (_name(row, row["case"], peer) for peer in _FIRST_PEERS)
-            reference = next((peer for peer in peers if peer in rows and peer != name), None)
-        is_time = row["metric"].endswith("seconds")
-        gated = row["recipe"] == "mpt" if row.get("gated") is None else row["gated"]
-        cases[name] = Case(Sample.of(row["samples"]), gated, reference if is_time else None, is_time)
+        reference, is_time = _reference(row), row["metric"].endswith("seconds")
+        cases[name] = Case(Sample.of(row["samples"]), row["gated"], reference if is_time else None, is_time)
 
     environment = document["environment"]
     device = {"the device": environment["device"]["name"], "the back end": environment["device"]["backend"]}

@@ -4,7 +4,13 @@ import json
 from collections import defaultdict
 from typing import Any
 
-from mpt.gate.runs import Case, Run, Sample, number
+from mpt.gate.runs import Case, Run, Sample, check_types, number
+
+_STATS = {"data?": [float], "rounds": float, "q1": float, "median": float, "q3": float}
+_SCHEMA = {
+    "benchmarks": [{"name": str, "fullname": str, "params?": dict, "stats": _STATS, "extra_info?": {"gated?": bool}}],
+    "machine_info": {"cpu?": {"brand_raw?": str, "brand?": str, "count?": int}, "machine?": str},
+}
 
 
 def _sample(stats: dict[str, Any]) -> Sample:
@@ -58,6 +64,7 @@ def _references(rows: dict[str, Any]) -> dict[str, str | None]:
 
 
 def parse(document: dict[str, Any]) -> Run:
+    check_types(document, _SCHEMA)
     rows = {row["fullname"]: row for row in document["benchmarks"]}
     if len(rows) < len(document["benchmarks"]):
         raise ValueError("two benchmarks have the same name")

@@ -8,6 +8,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+_KINDS = {str: "a string", int: "an integer", bool: "true or false", list: "a list", dict: "an object"}
+# Of a time that is not 0, in seconds. Within these, no product of ratios overflows.
+_SHORTEST, _LONGEST = 1e-30, 1e30
+
+
+def check_types(value: Any, schema: Any, where: str = "") -> None:
+    """Raises `ValueError` at the first field of the wrong type. A missing field is left to whoever reads it.
+
+    `schema` is a type, `float` for any number, `[schema]` for a list, or a dict of schemas by field. A field whose name
+    ends in "?" may be null.
+    """
+    kind = schema if isinstance(schema, type) else type(schema)
+    if type(value) is not kind and (kind, type(value)) not in ((float, int), (bool, int)):
+        raise ValueError(f"{where} has the wrong type: {value!r:.40} is not {_KINDS.get(kind, 'a number')}")
+    for index, item in enumerate(value) if isinstance(schema, list) else ():
+        check_types(item, schema[0], f"{where}[{index}]")
+    for key, inner in schema.items() if isinstance(schema, dict) else ():
+        if (name := key.removesuffix("?")) in value and (value[name] is not None or name == key):
+            check_types(value[name], inner, f"{where}.{name}".removeprefix("."))
+
 
 def number(value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
@@ -42,8 +62,9 @@ class Case:
     is_time: bool = True  # else bytes
 
     def __post_init__(self) -> None:
-        if self.is_time and min(self.sample.values, default=self.sample.median) < 0:
-            raise ValueError("a time is negative")
+        for time in (self.sample.values or [self.sample.median]) if self.is_time else ():
+            if time and not _SHORTEST < time < _LONGEST:
+                raise ValueError("a time is negative" if time < 0 else f"no clock gives a time of {time:g} seconds")
 
 
 @dataclass(frozen=True)

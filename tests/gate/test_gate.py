@@ -1,5 +1,6 @@
 """`mpt gate`: its verdicts, its statistics, and the files that it reads or refuses."""
 
+import contextlib
 import io
 import json
 import sys
@@ -12,8 +13,10 @@ import pytest
 from mpt import cli
 from mpt.audit import report as audit_report
 from mpt.bench import results
-from mpt.gate import bench_json, evidence, files, pytest_json
+from mpt.gate import bench_json, comparison, evidence, files, pytest_json
+from mpt.gate.findings import Outcome
 from mpt.gate.runs import Sample, pooled
+from mpt.reporting.errors import UsageError
 
 DATA = Path(__file__).parents[1] / "data"
 BENCH, AUDIT = DATA / "bench-v1.json", DATA / "audit-v1.json"
@@ -118,13 +121,6 @@ def test_memory_is_gated_without_statistics(gate, growth, status):
     assert gate(BENCH.read_bytes(), new)[0] == status
 
 
-def test_rows_that_name_no_reference_are_read_against_stock(gate):
-    base, new = bench(times(), times()), bench(times(2), times(2))
-    for row in base["results"] + new["results"]:
-        del row["reference"], row["gated"]
-    assert gate(base, new)[0] == 0
-
-
 def test_audits_fail_on_any_growth_unless_it_is_allowed(gate):
     base, new = (json.loads(AUDIT.read_text()) for _ in range(2))
     kernels = new["targets"]["sm_90"]["kernels"]
@@ -172,12 +168,54 @@ def test_the_gate_reads_the_versions_that_mpt_writes():
         (bench([]), "no samples"),
         (bench([float("nan")]), "finite number"),
         (bench([-1.0]), "negative"),
+        (bench([1e308]), "no clock gives a time of 1e+308"),
+        (bench([1e-308]), "no clock gives a time of 1e-308"),
         (pytest_benchmark(times()), "two of one kind"),
     ],
 )
 def test_a_bad_file_gets_status_2_and_its_cause(gate, content, cause):
     status, output = gate(bench(times()), content)
     assert (status, "new.json" in output, cause in output) == (2, True, True)
+
+
+def damaged(value, where=""):
+    """Copies of a document in which one field has another type, each with the name of that field."""
+    for other in (7, "7", None, [7], {"7": 7}):
+        if where and not isinstance(value, type(other)) and not (other == 7 and isinstance(value, float)):
+            yield where.removeprefix("."), other
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from ((name, value | {key: each}) for name, each in damaged(inner, f"{where}.{key}"))
+    elif isinstance(value, list) and value:
+        yield from ((name, [each, *value[1:]]) for name, each in damaged(value[0], f"{where}[0]"))
+
+
+@pytest.mark.parametrize("kind", [bench, pytest_benchmark, summary_only])
+def test_a_field_of_the_wrong_type_is_refused_or_changes_no_verdict(tmp_path, kind):
+    base, new = (json.loads(json.dumps(kind(times(scale), times()))) for scale in (1, 2))
+    paths = tmp_path / "base.json", tmp_path / "new.json"
+    paths[0].write_text(json.dumps(base))
+    for field, document in damaged(new):
+        paths[1].write_text(json.dumps(document))
+        with contextlib.suppress(UsageError):
+            assert comparison.compare(*paths).count(Outcome.WORSE) == 1, field
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "cause"),
+    [
+        (pytest_benchmark, {"fullname": 7}, "benchmarks[0].fullname has the wrong type: 7 is not a string"),
+        (pytest_benchmark, {"name": 7}, "benchmarks[0].name has the wrong type: 7 is not a string"),
+        (pytest_benchmark, {"extra_info": {"gated": "false"}}, "gated has the wrong type: 'false' is not true or"),
+        (bench, {"gated": "false"}, "results[0].gated has the wrong type"),
+        (bench, {"samples": [1.0, "2"]}, "results[0].samples[1] has the wrong type: '2' is not a number"),
+    ],
+)
+def test_a_field_of_the_wrong_type_gets_status_2_and_is_named(gate, kind, fields, cause):
+    document = kind(times())
+    document["results" if kind is bench else "benchmarks"][0] |= fields
+    status, output = gate(document, document)
+    assert (status, cause in output) == (2, True), output
 
 
 @pytest.mark.parametrize(("threshold", "cause"), [("0.1", "write 10% or 0.1%"), ("nan", "not a percentage")])
