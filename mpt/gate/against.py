@@ -46,15 +46,25 @@ def compare(
             _command("in the working tree", words, directory, tree, tree, scratch / "new"),
         ]
         base, new = _measure(sides, runs)
-        if unbuilt := revisions.unbuilt_extensions(tree, export):
-            raise UsageError(
-                f"{unbuilt[0]} is built in the working tree but not in {revision}, so the sides may have run unlike "
-                "code; make the command build it, or delete it"
-            )
-        if not all((side.scratch / "hooked").exists() for side in sides):
+        logs = [side.scratch / "libraries" for side in sides]
+        if not all(log.exists() for log in logs):
             warnings.append("the command ignores PYTHONPATH, so the sides took no turns and may import the same code")
+        _check_extensions(revision, tree, export, logs)
     result = comparison.of_contents(base, new, threshold)
     return dataclasses.replace(result, warnings=warnings + result.warnings)
+
+
+def _check_extensions(revision: str, tree: Path, export: Path, logs: Sequence[Path]) -> None:
+    """Refuses a library that the revision lacks, unless the hooks' logs show that the command never loaded it."""
+    is_known = all(log.exists() for log in logs)
+    loaded = {os.fsdecode(line) for log in logs if is_known for line in log.read_bytes().splitlines()}
+    for path in revisions.unbuilt_extensions(tree, export):
+        if not is_known or os.path.realpath(tree / path) in loaded:
+            use = "loads it" if is_known else "ignores PYTHONPATH and may load it unseen"
+            raise UsageError(
+                f"{path} is built in the working tree but not in {revision}, and the command {use}, so the sides may "
+                "have run unlike code; make the command build it, or delete it"
+            )
 
 
 def _in_export(words: Sequence[str], directory: Path, tree: Path, export: Path) -> tuple[list[str], list[str]]:

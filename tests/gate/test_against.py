@@ -9,6 +9,7 @@ import sys
 import time
 import venv
 
+import numpy as np
 import pytest
 
 from mpt import cli
@@ -95,10 +96,47 @@ def test_generated_modules_and_the_installations_sitecustomize_still_load(reposi
     assert is_caught(repository.gate(*COMMAND))
 
 
-def test_an_extension_that_only_one_side_has_is_refused(repository):
-    slow_down(repository, **{".gitignore": "*.so", "./work/_C.so": ""})
+# Each would fall back on other code in the revision, as packages with an optional extension do.
+LOADS = {
+    "import": "import work._C",
+    "by location": "util.module_from_spec(util.spec_from_file_location('_C', 'work/_C.so'))",
+    "ctypes": "ctypes.CDLL('work/_C.so')",
+    "through a link": "ctypes.CDLL('./link')",
+    "in a forked worker": "os.wait() if os.fork() else (ctypes.CDLL('work/_C.so'), os._exit(0))",
+    "as another library would": "import _ctypes; _ctypes.dlopen('work/_C.so')",
+}
+
+
+def with_extension(repository, load):
+    start = f"""
+import contextlib, ctypes, os
+from importlib import util
+from work.cost import COST
+if os.path.exists("work/_C.so"):
+    with contextlib.suppress(ImportError):  # The file is a real library, but not this module.
+        {load}
+"""
+    slow_down(repository, **{".gitignore": "*.so\nlink", "./work/__init__.py": start})
+    shutil.copyfile(np.random._sfc64.__file__, "work/_C.so")
+    os.symlink("work/_C.so", "link")
+
+
+@pytest.mark.parametrize("how", LOADS)
+def test_a_library_that_only_one_side_loads_is_refused(repository, how):
+    if how == "as another library would" and sys.platform != "linux":
+        pytest.skip("only Linux lists a process's libraries")
+    with_extension(repository, LOADS[how])
     status, output = repository.gate(*COMMAND)
-    assert (status, "work/_C.so is built in the working tree but not" in output) == (2, True)
+    assert (status, "work/_C.so is built in the working tree but not in HEAD" in output) == (2, True), output
+
+
+def test_a_library_that_is_never_loaded_passes_where_the_hooks_can_tell(repository):
+    with_extension(repository, "util.find_spec('work._C')")
+    assert is_caught(repository.gate(*COMMAND))
+    repository.commit({"benchmarks/work.py": "COST = 1"})
+    assert repository.gate(*COMMAND)[0] == 0
+    status, output = repository.gate(sys.executable, "-E", *COMMAND[1:])
+    assert (status, "may load it unseen" in output) == (2, True)
 
 
 def test_the_trees_files_do_not_hide_the_standard_library(repository):

@@ -1,13 +1,16 @@
-"""Python runs this as it starts. It makes a side import its own code, and makes its benchmarks take turns."""
+"""Python runs this as it starts. It makes a side import its own code, take turns, and list the libraries it loads."""
 
 from __future__ import annotations
 
+import atexit
+import ctypes
 import importlib
 import importlib.util
 import json
 import os
+import re
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +62,28 @@ def _take_turns_once_loaded(loader: Any) -> None:
     loader.exec_module = exec_module
 
 
+def _log_libraries(log: Path) -> None:
+    """Appends the path of each shared library that this process loads. An audit hook would slow the benchmark."""
+
+    def note(*paths: Any) -> None:
+        with log.open("ab") as file:
+            file.write(b"".join(os.fsencode(os.path.realpath(path)) + b"\n" for path in paths if path))
+
+    def create_module(self: Any, spec: ModuleSpec, original: Any = ExtensionFileLoader.create_module) -> Any:
+        note(spec.origin)
+        return original(self, spec)
+
+    def open_library(self: Any, name: Any, *more: Any, original: Any = ctypes.CDLL.__init__, **options: Any) -> None:
+        note(name)
+        original(self, name, *more, **options)
+
+    # These note a load at once, since a forked worker runs no exit handler. torch.ops.load_library uses the second.
+    ExtensionFileLoader.create_module, ctypes.CDLL.__init__ = create_module, open_library  # type: ignore
+    if (maps := Path("/proc/self/maps")).exists():  # Linux also lists what the libraries themselves have loaded.
+        atexit.register(lambda: note(*set(re.findall(rb" (/.*\.so.*)", maps.read_bytes()))))
+    note()  # The file also tells the gate that this hook has run.
+
+
 def _install(side: Path) -> None:
     finder = SideFinder(**json.loads((side / "trees.json").read_text(encoding="utf-8")))
     sys.path[:] = map(finder.counterpart, sys.path)
@@ -71,7 +96,7 @@ def _install(side: Path) -> None:
     # Set only here, where it can be imported: a command that replaces PYTHONPATH must not fail for it.
     plugins = [*filter(None, os.environ.get("PYTEST_PLUGINS", "").split(",")), "mpt_gate_turns"]
     os.environ["PYTEST_PLUGINS"] = ",".join(dict.fromkeys(plugins))
-    (side / "hooked").touch()
+    _log_libraries(side / "libraries")
     # This file hides the installation's own sitecustomize, which is still to run.
     hidden = PathFinder.find_spec(__name__, [entry for entry in sys.path if entry != _HERE])
     if hidden and hidden.loader:
