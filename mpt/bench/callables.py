@@ -15,7 +15,7 @@ import torch
 
 from mpt.bench import bandwidth, cases, plot, report, results, timing
 from mpt.bench.results import BANDWIDTH, Result
-from mpt.reporting.environment import describe_device, environment
+from mpt.reporting.environment import cache_bytes, describe_device, environment
 
 _CALL = "call"  # the case of every function
 _NO_DTYPE = "-"
@@ -103,7 +103,8 @@ def benchmark(
         functions: By name. Each is called with no arguments. Its first three calls are not timed.
         reference: The name of the one that the others are read against. `mpt gate` judges all but this one.
         bytes_moved: What a call reads and writes: one count, or counts by name. With it, the memory's bandwidth is
-            measured in the same rounds, on 1 GiB of a CPU or 2 GiB of a GPU.
+            measured in the same rounds, on 1 GiB of a CPU or 2 GiB of a GPU. A function that moves less than four
+            times the last-level cache gets no share of it.
         name: Tells this result from others in the same file.
         setup: Runs before every call, and is not timed.
         device: Where the functions work. By default that of the tensor that they return, else the GPU if it is in use.
@@ -113,7 +114,9 @@ def benchmark(
     moved = _byte_counts(bytes_moved, functions)
     prepare = setup or (lambda: None)
     where = _device(device, functions, prepare)
-    ballast = torch.ones(_CPU_EVICTION_BYTES // 4 if where.type == "cpu" else 0, dtype=torch.float32, device="cpu")
+    cache = cache_bytes(where)
+    ballast_bytes = max(_CPU_EVICTION_BYTES, 2 * cache) if where.type == "cpu" else 0
+    ballast = torch.ones(ballast_bytes // 4, dtype=torch.float32, device="cpu")
 
     def prepare_cold() -> None:
         prepare()
@@ -126,7 +129,7 @@ def benchmark(
         operation, trial = bandwidth.trial(where)
         trials[BANDWIDTH, operation], counts[BANDWIDTH, operation] = trial, 2 * bandwidth.BUFFER_BYTES
     rows = [
-        Result(case, name, _NO_DTYPE, key, "seconds", 0, 0, samples, counts.get((case, key)))
+        Result(case, name, _NO_DTYPE, key, "seconds", 0, 0, samples, counts.get((case, key)), cache_bytes=cache)
         for (case, key), samples in timing.interleave(trials, where, repeats, name).items()
     ]
     floor = rows.pop() if moved else None

@@ -53,12 +53,15 @@ def write_calls(path: Path, title: str, groups: Sequence[tuple[Sequence[Result],
     panels = figure.subplots(len(groups), 1, squeeze=False, height_ratios=heights)[:, 0]
     for axes, (rows, floor) in zip(panels, groups, strict=True):
         rates = [f"   {row.rate / 1e9:,.1f} GB/s" if row.bytes_moved else "" for row in rows]
-        labels = [f"{row.median * 1e3:,.4g} ms{rate}" for row, rate in zip(rows, rates, strict=True)]
+        labels = [
+            f"{row.median * 1e3:,.4g} ms{rate}{' (cache)' if row.may_stay_in_cache else ''}"
+            for row, rate in zip(rows, rates, strict=True)
+        ]
         bars = axes.barh(range(len(rows)), [row.median * 1e3 for row in rows], 0.72, color=_OURS[0])
         axes.bar_label(bars, labels, padding=4, fontsize=8.5)
         axes.set_yticks(range(len(rows)), [row.recipe for row in rows], parse_math=False)
         memory = f"   (memory: {floor.rate / 1e9:,.0f} GB/s)" if floor else ""
-        axes.set(xlabel=f"median ms, lower is better{memory}", xlim=(0, axes.get_xlim()[1] * 1.3))
+        axes.set(xlabel=f"median ms, lower is better{memory}", xlim=(0, axes.get_xlim()[1] * 1.45))
         axes.set_title(rows[0].workload, loc="left", fontsize=11, parse_math=False)
         axes.invert_yaxis()
         axes.tick_params(axis="y", length=0)

@@ -1,11 +1,12 @@
 """Lays out one problem's results as tables for a terminal."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from mpt.bench.cases import SWEEP, TIMED_CASES
 from mpt.bench.phases import ALL_KERNELS
-from mpt.bench.results import BANDWIDTH, LeftOut, Result, against_mpt
+from mpt.bench.results import BANDWIDTH, CACHE_MULTIPLE, LeftOut, Result, against_mpt
 from mpt.bench.toolkit import FUNCTIONS
 from mpt.reporting.tables import aligned
 
@@ -14,7 +15,7 @@ _SPEED_COLUMNS = ["median ms", "spread", "MB moved", "GB/s", "share"]
 _COLUMNS = ["recipe", *_SPEED_COLUMNS, "launches", "peak MiB", "vs mpt"]
 LEGEND = """\
 spread    the interquartile range, as a share of the median
-share     GB/s over that of the row "bandwidth"; on a CPU there is none for a model that may stay in cache
+share     GB/s over that of the row "bandwidth", which a CPU measures only beside a large model
 launches  on a GPU, kernels and copies; on a CPU, calls of mpt's kernels and of torch's operators
 peak MiB  weights, gradients, state and the call's temporaries
 vs mpt    this median, over mpt's in the same case
@@ -43,7 +44,16 @@ def calls(results: Sequence[Result], floor: Result | None, reference: Result | N
         rows.append([result.recipe, *_speed_columns(result, floor), ratio])
     if floor:
         rows.append([f"{BANDWIDTH} ({floor.recipe})", *_speed_columns(floor, floor), ""])
-    return aligned(rows, left=(0,))
+    return "\n\n".join([aligned(rows, left=(0,)), *_cache_note(results, "use larger tensors")])
+
+
+def _cache_note(results: Sequence[Result], remedy: str) -> list[str]:
+    cache = next((result.cache_bytes for result in results if result.may_stay_in_cache), 0)
+    note = (
+        f"cache: the data may stay in the {cache / 1e6:,.0f} MB cache, so GB/s is no share of the memory's bandwidth.\n"
+        f"For a share, {remedy}: a call must move {math.ceil(CACHE_MULTIPLE * cache / 1e6):,} MB or more."
+    )
+    return [note] if cache else []
 
 
 def tables(results: Sequence[Result]) -> str:
@@ -61,7 +71,7 @@ def sweep(results: Sequence[Result]) -> str:
 
 
 def notes(results: Sequence[Result], left_out: Sequence[LeftOut]) -> str:
-    """Who does less work, who was timed apart, and who is missing and why."""
+    """Who does less work, who was timed apart, who is missing and why, and whose data may stay in cache."""
     lines = [f"* {r.recipe} does less work in {r.dtype}: {r.less_work}." for r in results if r.less_work]
     lines += [
         f"{r.recipe} was timed on {r.workload} in further rounds beside mpt, for want of memory."
@@ -72,7 +82,7 @@ def notes(results: Sequence[Result], left_out: Sequence[LeftOut]) -> str:
     for entry in left_out:
         where = f" of {entry.workload} in {entry.dtype}" if entry.recipe in ran else ""
         lines.append(f"{entry.recipe} was left out{where}: {entry.reason.rstrip('.')}.")
-    return "\n".join(dict.fromkeys(lines))
+    return "\n".join([*dict.fromkeys(lines), *_cache_note(results, "choose a larger --workload")])
 
 
 def _speed(results: Sequence[Result]) -> str:
@@ -106,12 +116,13 @@ def _columns(result: Result, results: Sequence[Result]) -> list[str]:
 
 
 def _speed_columns(result: Result, floor: Result | None) -> list[str]:
+    share = f"{result.rate / floor.rate:.0%}" if floor and result.bytes_moved else _NOTHING
     return [
         f"{result.median * 1e3:.3f}",
         _NOTHING if result.spread is None else f"{result.spread:.1%}",
         f"{result.bytes_moved / 1e6:,.1f}" if result.bytes_moved else _NOTHING,
         f"{result.rate / 1e9:.1f}" if result.bytes_moved else _NOTHING,
-        f"{result.rate / floor.rate:.0%}" if floor and result.bytes_moved else _NOTHING,
+        "cache" if result.may_stay_in_cache else share,
     ]
 
 

@@ -12,11 +12,14 @@ from typing import Any
 
 from mpt.bench.optimizers import DEFAULT
 from mpt.bench.workloads import Problem
+from mpt.reporting.environment import cache_bytes
 
 FORMAT = "mpt-bench"
 # Goes up when a field is removed or changes its meaning. Readers ignore fields that they do not know.
 VERSION = 1
 BANDWIDTH = "bandwidth"
+# STREAM's rule: the data must be this many times the cache. Even a call that starts cold ends with its writes there.
+CACHE_MULTIPLE = 4
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Result:
     less_work: str | None = None
     beside_mpt: list[float] | None = None  # for a peer timed in rounds of its own: mpt's samples in those
     optimizer: str = DEFAULT  # one for the whole run
+    cache_bytes: int = 0  # the device's last level
 
     @classmethod
     def of(
@@ -70,6 +74,7 @@ class Result:
             list(samples),
             bytes_moved,
             optimizer=problem.optimizer,
+            cache_bytes=cache_bytes(problem.device),
         )
 
     @property
@@ -90,6 +95,13 @@ class Result:
     def rate(self) -> float:
         """Bytes a second."""
         return (self.bytes_moved or 0) / self.median if self.median else math.inf
+
+    @property
+    def may_stay_in_cache(self) -> bool | None:
+        """If so, `rate` is not the memory's. Several passes over the same tensors need room for them only once."""
+        if not self.bytes_moved or self.case == BANDWIDTH:
+            return None
+        return min(self.bytes_moved, self.peak_bytes or math.inf) < CACHE_MULTIPLE * self.cache_bytes
 
     @property
     def spread(self) -> float | None:
@@ -125,7 +137,8 @@ def write_json(
 
 def row(result: Result, against: tuple[str, str] | None, gated: bool) -> dict[str, Any]:
     """A result as the file holds it."""
-    return asdict(result) | {"median": result.median, "spread": result.spread, "reference": against, "gated": gated}
+    derived = {field: getattr(result, field) for field in ("median", "spread", "may_stay_in_cache")}
+    return asdict(result) | derived | {"reference": against, "gated": gated}
 
 
 def write_rows(

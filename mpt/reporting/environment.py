@@ -1,5 +1,7 @@
 """What mpt runs on here, for `mpt info`, bug reports and benchmark files."""
 
+import contextlib
+import functools
 import os
 import platform
 from importlib import metadata
@@ -9,10 +11,12 @@ from typing import Any
 import torch
 
 import mpt
-from mpt.kernels import backends
+from mpt.kernels import backends, clock
 
 _PACKAGES = ("triton", "numba", "llvmlite", "numpy")
 _VARIABLE_PREFIXES = ("MPT_", "TRITON_INTERPRET", "NUMBA_", "OMP_", "GOMP_", "CUDA_VISIBLE_DEVICES")
+_CPUS = Path("/sys/devices/system/cpu")
+_USUAL_CPU_CACHE = 32 << 20  # where the system does not tell
 
 
 def environment() -> dict[str, Any]:
@@ -37,6 +41,25 @@ def describe_device(device: torch.device) -> dict[str, Any]:
     except (ValueError, ImportError) as error:
         backend, reason = None, str(error)
     return {"device": str(device), "name": _device_name(device), "backend": backend, "reason": reason}
+
+
+def cache_bytes(device: torch.device) -> int:
+    """The last cache level. A CPU may have several such caches, and each of torch's threads can fill one."""
+    if device.type == "cuda":
+        return clock.cache_bytes(device)
+    return sum(_last_level_caches(_CPUS)[: torch.get_num_threads()]) or _USUAL_CPU_CACHE
+
+
+@functools.cache
+def _last_level_caches(cpus: Path) -> list[int]:
+    """Their bytes, the largest first. Linux lists a cache under each core that shares it."""
+    sizes = {}
+    for cache in cpus.glob("cpu*/cache/index*"):
+        with contextlib.suppress(OSError, ValueError):
+            level, cores, size = ((cache / name).read_text() for name in ("level", "shared_cpu_list", "size"))
+            sizes[int(level), cores] = int(size.strip().removesuffix("K")) << 10
+    last = max((level for level, _ in sizes), default=0)
+    return sorted((size for (level, _), size in sizes.items() if level == last), reverse=True)
 
 
 def _installed_version(package: str) -> str | None:

@@ -4,6 +4,7 @@ import itertools
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -56,6 +57,7 @@ def test_a_run_prints_tables_and_writes_every_sample(device, tmp_path, monkeypat
     for text in (
         "3x64, bf16: 192 parameters in 3 tensors",
         "share",
+        "the data may stay in the",
         "copy" if device.type == "cuda" else "multiply",
     ):
         assert text in output
@@ -238,18 +240,24 @@ def test_each_trial_follows_every_other(device, monkeypatch):
     assert set(itertools.pairwise(log)) >= set(itertools.permutations(trials, 2))
 
 
-def test_the_table_derives_its_ratios_from_medians():
+def test_the_table_derives_its_ratios_from_medians_and_gives_no_share_near_the_cache(monkeypatch):
+    monkeypatch.setattr("mpt.bench.results.cache_bytes", lambda _: 10**6)
     problem = Problem(workloads.find("1000x1000"), "bf16", torch.device("cpu"))
     results = [
         Result.of(problem, "step", "mpt", "seconds", [0.001, 0.002, 0.003], 28_000_000),
         Result.of(problem, "step", "stock", "seconds", [0.005], 52_000_000),
         Result.of(problem, "moving-grads", "mpt", "seconds", [0.003], 28_000_000),
         Result.of(problem, "moving-grads", "stock", "seconds", [0.006], 52_000_000),
+        Result.of(problem, "measure", "mpt", "seconds", [0.0001], 2_000_000),
         Result.of(problem, "bandwidth", "multiply", "seconds", [0.1], 2_100_000_000),
     ]
     lines = [" ".join(line.split()) for line in report.tables(results).splitlines()]
     assert "step mpt 2.000 50.0% 28.0 14.0 67% - - 1.00x 1.00x 2.00" in lines
     assert "moving-grads stock 6.000 - 52.0 8.7 41% - - 2.00x 1.20x 6.00" in lines
+    assert "measure mpt 0.100 - 2.0 20.0 cache - - 1.00x 0.05x 0.10" in lines
+    assert "choose a larger --workload: a call must move 4 MB" in report.notes(results, [])
+    assert not report.notes(results[:2], [])
+    assert replace(results[1], peak_bytes=3_000_000).may_stay_in_cache  # many passes over little
 
 
 def test_resident_memory_is_14_bytes_against_20_with_no_large_temporary(device, tmp_path, capsys):

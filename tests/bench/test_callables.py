@@ -12,6 +12,7 @@ import mpt
 from mpt.bench import bandwidth, callables, cases, timing
 from mpt.cli import main
 from mpt.kernels import clock
+from mpt.reporting import environment
 from tests.processes import ROOT
 
 pytestmark = pytest.mark.backends("cpu")
@@ -22,6 +23,7 @@ EXAMPLE = ROOT / "examples" / "own_kernel" / "bench.py"
 def quick(monkeypatch):
     monkeypatch.setattr(bandwidth, "BUFFER_BYTES", 10**6)
     monkeypatch.setattr(callables, "_CPU_EVICTION_BYTES", 4096)
+    monkeypatch.setattr(callables, "cache_bytes", lambda _: 1000)
     monkeypatch.setattr(cases, "_SETTLE_SECONDS", 0)
     monkeypatch.setattr(timing, "gc", SimpleNamespace(isenabled=bool, collect=int, disable=int))
 
@@ -62,6 +64,33 @@ def test_the_table_has_times_rates_shares_and_ratios_without_the_setup(taking):
         "bandwidth (multiply) 1.000 0.0% 2.0 2.0 100%",
     ]
     assert result.samples == {"mine": pytest.approx([0.002] * 3), "torch": pytest.approx([0.008] * 3)}
+
+
+def test_data_that_may_stay_in_the_cache_gets_no_share_but_the_reason(taking, tmp_path, monkeypatch):
+    monkeypatch.setattr(callables, "cache_bytes", lambda _: 10**6)
+    functions = {"small": taking(2), "large": taking(4), "uncounted": taking(2)}
+    result = mpt.benchmark(functions, bytes_moved={"small": 4e6 - 1, "large": 4e6}, repeats=1)
+    assert [line.split()[-1] for line in lines(result)[3:7]] == ["cache", "50%", "-", "100%"]
+    assert "may stay in the 1 MB cache" in lines(result)[8]
+    assert lines(result)[9] == "For a share, use larger tensors: a call must move 4 MB or more."
+    result.save(tmp_path / "run.json")
+    written = rows(tmp_path / "run.json")
+    assert [row["may_stay_in_cache"] for row in written.values()] == [True, False, None, None]
+    small = written["benchmark", "small"]
+    assert (small["cache_bytes"], small["gated"], small["reference"]) == (10**6, True, ["bandwidth", "multiply"])
+
+
+@pytest.mark.parametrize(("cores", "threads", "mib"), [(4, 1, 96), (4, 8, 96 + 16), (0, 1, 32)])
+def test_a_cpus_cache_is_the_last_level_that_its_threads_can_fill(tmp_path, monkeypatch, cores, threads, mib):
+    for core in range(cores):
+        shared = ("0-1", "16384K") if core < 2 else ("2-3", "98304K")
+        for index, values in enumerate([(2, core, "1024K"), (3, *shared), (4, "0-3")]):  # the last has no size
+            (folder := tmp_path / f"cpu{core}/cache/index{index}").mkdir(parents=True)
+            for name, value in zip(("level", "shared_cpu_list", "size"), values, strict=False):
+                (folder / name).write_text(f"{value}\n")
+    monkeypatch.setattr(environment, "_CPUS", tmp_path)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert environment.cache_bytes(torch.device("cpu")) == mib << 20
 
 
 def test_functions_take_turns_after_their_setup_under_a_progress_bar(monkeypatch):
@@ -125,9 +154,9 @@ def test_the_plot_has_a_panel_for_each_result(taking, tmp_path):
     pytest.importorskip("matplotlib")
     path = tmp_path / "run.svg"
     mpt.benchmark({"mine": taking(2)}, name="first", bytes_moved=3e6).plot(path)
-    second = mpt.benchmark({r"$\odd$": taking(5)}, name="second")
+    second = mpt.benchmark({r"$\odd$": taking(5)}, name="second", bytes_moved=8)
     second.plot(path)
-    for text in ("first", "2 ms   1.5 GB/s", "memory: 2 GB/s", "second", "5 ms"):
+    for text in ("first", "2 ms   1.5 GB/s", "memory: 2 GB/s", "second", "5 ms   0.0 GB/s (cache)"):
         assert text in path.read_text()
     with pytest.raises(ValueError, match="must end in"):
         second.plot(tmp_path / "run")
@@ -167,11 +196,13 @@ def gpu(cuda_clock, monkeypatch):
     class OnGpu(torch.Tensor):
         device = torch.device("cuda:1")
 
+    card = SimpleNamespace(name="Stand-in", major=9, minor=0, total_memory=2**30, L2_cache_size=250_000)
+    monkeypatch.setattr(callables, "cache_bytes", lambda on: environment.cache_bytes(on) if on.type == "cuda" else 1000)
     stand_ins = {
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "current_device": lambda: 0,
-        "get_device_properties": lambda _: SimpleNamespace(name="Stand-in", major=9, minor=0, total_memory=2**30),
+        "get_device_properties": lambda _: card,
     }
     for name, value in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, value)
@@ -191,6 +222,7 @@ def test_a_gpu_is_timed_by_events_on_the_device_of_the_result(gpu, tmp_path):
     assert lines(result)[3] == "mine 4.000 - 1.0 0.2 50%"
     result.save(tmp_path / "run.json")
     assert rows(tmp_path / "run.json")["benchmark", "mine"]["reference"] == ["bandwidth", "copy"]
+    assert lines(mpt.benchmark({"mine": kernel}, bytes_moved=10**6 - 1, repeats=1))[3].endswith(" cache")
 
 
 def test_work_is_never_timed_by_another_device_s_clock(gpu):
