@@ -25,7 +25,7 @@ def problem_of(workload, dtype, kinds, functions=False):
 
 def contest_of(workload, dtype):
     """One problem's gradients and recipes, which have been checked to agree."""
-    kinds = [kind for kind in RECIPES.values() if dtype in kind.bytes_moved]
+    kinds = [kind for kind in RECIPES.values() if dtype in kind.dtypes]
     problem = problem_of(workload, dtype, kinds)
     gradients = cases.Gradients(problem)
     contenders = {kind.name: recipes.build(kind.name, problem) for kind in kinds}

@@ -24,11 +24,10 @@ from torch.distributed.tensor import DTensor
 import mpt
 from mpt.bench import agreement, bandwidth, cases, planning, recipes, timing, workloads
 from mpt.bench.optimizers import is_hidden_matrix
-from mpt.bench.results import BANDWIDTH, Result, write_json
+from mpt.bench.results import Result, write_json
 from mpt.bench.workloads import Problem, Workload
-from mpt.reporting.environment import describe_device, environment
-from tools.time_recipes import Ours, stock
-from tools.time_rules import check_agreement, warm_up
+from mpt.reporting.environment import environment
+from tools.time_rules import Ours, check_agreement, stock, warm_up
 
 TINY = Workload("tiny", ((48, 16), (48,), (16, 64), (16,)))
 TINY_LAYERS = Workload("tiny-layers", ((8, 8),) * 291)  # as many tensors as an 8B Llama has
@@ -42,25 +41,23 @@ Trials = Mapping[tuple[str, str], timing.Trial]  # by case and recipe
 def timed(problem: Problem, trials: Trials, repeats: int, clock: torch.device | None = None) -> list[Result]:
     """By the clock of the problem's device, unless another is given."""
     samples = timing.interleave(trials, clock or problem.device, repeats, problem.workload.name)
-    return [Result.of(problem, case, recipe, "seconds", times) for (case, recipe), times in samples.items()]
+    return [Result.of(problem, *key, "seconds", times, trials[key].bytes_moved) for key, times in samples.items()]
 
 
 def formats(dtype: str, problem: Problem, repeats: int) -> list[Result]:
     problem = replace(problem, dtype_name=dtype)
-    contenders, moved = {}, {}
+    contenders = {}
     for master in MASTERS[dtype]:
         for moments, state_dtype in MOMENTS.items():
             name = f"mpt-master-{master}-moments-{moments}"
-            options = {"master": master, "state_dtype": state_dtype}
-            kind = recipes.configured(name, [dtype], **options)
+            kind = recipes.configured(name, [dtype], master=master, state_dtype=state_dtype)
             contenders[name] = kind(problem, problem.weights())
-            moved[name] = kind.total_moved(problem)
-    trials = {("formats", name): trial for name, trial in warm_up(contenders).items()}
+    trials = {
+        ("formats", name): replace(trial, bytes_moved=contenders[name].total_moved(problem))
+        for name, trial in warm_up(contenders).items()
+    }
     check_agreement(dtype, contenders)
-    if bandwidth.applies(problem):
-        name, trial = bandwidth.trial(problem.device)
-        trials[BANDWIDTH, name], moved[name] = trial, 2 * bandwidth.BUFFER_BYTES
-    return [replace(result, bytes_moved=moved[result.recipe]) for result in timed(problem, trials, repeats)]
+    return timed(problem, trials | (bandwidth.row(problem.device) if bandwidth.applies(problem) else {}), repeats)
 
 
 def host(problem: Problem, repeats: int) -> list[Result]:
@@ -85,18 +82,11 @@ def host(problem: Problem, repeats: int) -> list[Result]:
     return timed(problem, trials, repeats, clock=torch.device("cpu"))
 
 
-class Unclipped(recipes.Mpt):
-    """`in_backward()` cannot clip by the global norm."""
-
-    def __init__(self, problem: Problem) -> None:
-        recipes.Recipe.__init__(self, problem, problem.weights())
-        self.optimizer = mpt.AdamW(self.weights, **problem.options)
-
-
 def in_backward(problem: Problem, repeats: int) -> list[Result]:
     """Each time includes a forward and a backward pass of a few tokens, which are also timed alone."""
     passes = cases.Gradients(problem).from_backward
-    after, during = Unclipped(problem), Unclipped(problem)
+    # `in_backward()` cannot clip by the global norm.
+    after, during = (Ours(problem, mpt.AdamW, max_grad_norm=None, **problem.options) for _ in range(2))
 
     def step_after() -> None:
         passes(after)
@@ -216,7 +206,7 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     device = torch.empty(0, device=arguments.device).device
     problem = Problem(workloads.MODELS.get(arguments.workload, TINY), "bf16", device)
-    facts = environment() | {"device": describe_device(device)}
+    facts = environment(device)
     results: list[Result] = []
     failed = False
     for name in arguments.only:

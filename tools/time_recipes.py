@@ -17,7 +17,7 @@ import mpt
 from mpt.bench import recipes, workloads
 from mpt.bench.stock_muon import Fp32Products
 from mpt.bench.workloads import MAX_GRAD_NORM, Problem, Workload
-from tools.time_rules import contest
+from tools.time_rules import Ours, contest, stock
 
 # The hidden matrices of a GPT of width 128 with 4 layers. Where bf16 products are emulated, torch needs seconds for it.
 MATRICES = Workload("matrices", ((384, 128), (128, 128), (512, 128), (128, 512)) * 4)
@@ -44,12 +44,6 @@ class IdleSGD(torch.optim.SGD):
             super().step()
 
 
-class Ours(recipes.Mpt):
-    def __init__(self, problem: Problem, make: Callable[..., Any], **options: Any) -> None:
-        recipes.Recipe.__init__(self, problem, problem.weights())
-        self.optimizer = make(self.weights, max_grad_norm=MAX_GRAD_NORM, **options)
-
-
 class Context(recipes.Mpt):
     """Its `weights` only carry the gradients."""
 
@@ -65,10 +59,6 @@ class Context(recipes.Mpt):
 
     def master(self, index: int) -> Tensor:
         return self.context.get_master_weights(str(index))
-
-
-def stock(problem: Problem, kind: Callable[..., torch.optim.Optimizer]) -> recipes.Recipe:
-    return recipes.variant(recipes.Stock, make_optimizer=lambda self: kind(self.masters))(problem, problem.weights())
 
 
 TABLES: dict[str, Callable[[Problem], dict[str, recipes.Recipe]]] = {

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -19,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 import mpt
-from mpt.bench import cases, recipes, timing, workloads
+from mpt.bench import agreement, cases, recipes, timing, workloads
 from mpt.bench.optimizers import ADAMW
 from mpt.bench.workloads import MAX_GRAD_NORM, Problem
 from mpt.kernels.eager import pieces
@@ -95,15 +96,18 @@ class Unfused(torch.optim.Optimizer):
             self.update(w, g, moments, step)
 
 
-class Fused(recipes.Mpt):
-    def __init__(self, problem: Problem, kind: type[mpt.Optimizer]) -> None:
+class Ours(recipes.Mpt):
+    """Any of mpt's optimizers. It clips unless `max_grad_norm` is None."""
+
+    def __init__(self, problem: Problem, make: Callable[..., Any], **options: Any) -> None:
         recipes.Recipe.__init__(self, problem, problem.weights())
-        self.optimizer = kind(self.weights, max_grad_norm=MAX_GRAD_NORM)
+        self.optimizer = make(self.weights, **{"max_grad_norm": MAX_GRAD_NORM, **options})
 
 
-def on_masters(problem: Problem, kind: type[mpt.Optimizer], compiled: bool) -> recipes.Recipe:
-    stock = recipes.variant(recipes.Stock, make_optimizer=lambda self: Unfused(self.masters, kind, compiled))
-    return stock(problem, problem.weights())
+def stock(problem: Problem, make: Callable[..., torch.optim.Optimizer]) -> recipes.Recipe:
+    """The stock recipe around any optimizer."""
+    kind = recipes.variant(recipes.Stock, make_optimizer=lambda self: make(self.masters))
+    return kind(problem, problem.weights())
 
 
 def timm_in_fp32(problem: Problem, foreach: bool) -> recipes.Recipe:
@@ -120,10 +124,8 @@ def warm_up(contenders: Mapping[str, recipes.Recipe]) -> dict[str, timing.Trial]
     for name, recipe in contenders.items():
         for weight in recipe.weights:
             weight.grad = torch.empty_like(weight)
-        trials[name] = trial = cases.trial("step", recipe, gradients)
-        for _ in range(2):
-            trial.prepare()
-            trial.run()
+        agreement.advance(recipe, gradients)
+        trials[name] = cases.trial("step", recipe, gradients)
     return trials
 
 
@@ -182,7 +184,7 @@ PARTS = ("AdamW", "Lamb", *RULES, "cold")
 
 def contenders_of(part: str, problem: Problem) -> dict[str, recipes.Recipe]:
     if part == "AdamW":
-        return {"built-in": recipes.build("mpt", problem), "textbook": Fused(problem, TextbookAdamW)}
+        return {"built-in": recipes.build("mpt", problem), "textbook": Ours(problem, TextbookAdamW)}
     if part == "Lamb":
         problem = replace(problem, optimizer="lamb")
         return {
@@ -192,9 +194,9 @@ def contenders_of(part: str, problem: Problem) -> dict[str, recipes.Recipe]:
         }
     kind = RULES[part]
     return {
-        "mpt": Fused(problem, kind),
-        "eager": on_masters(problem, kind, compiled=False),
-        "torch.compile": on_masters(problem, kind, compiled=True),
+        "mpt": Ours(problem, kind),
+        "eager": stock(problem, partial(Unfused, kind=kind, compiled=False)),
+        "torch.compile": stock(problem, partial(Unfused, kind=kind, compiled=True)),
     }
 
 

@@ -29,10 +29,8 @@ def check(recipes: Sequence[Recipe], gradients: cases.Gradients) -> None:
 
 def advance(recipe: Recipe, gradients: cases.Gradients) -> None:
     """Takes a fresh recipe to where it can be compared."""
-    trial = cases.trial("step", recipe, gradients)
     for _ in range(_STEPS):
-        trial.prepare()
-        trial.run()
+        cases.trial("step", recipe, gradients).once()
 
 
 def compare(first: Recipe, other: Recipe) -> None:

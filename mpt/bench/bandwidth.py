@@ -2,6 +2,7 @@
 
 import torch
 
+from mpt.bench.results import BANDWIDTH
 from mpt.bench.timing import Trial
 from mpt.bench.workloads import Problem
 from mpt.engine import buffers
@@ -21,13 +22,13 @@ def bytes_held(problem: Problem) -> int:
     return buffers_held * BUFFER_BYTES if applies(problem) else 0
 
 
-def trial(device: torch.device) -> tuple[str, Trial]:
-    """The name of an operation that reads and writes one buffer's worth, and the operation."""
+def row(device: torch.device) -> dict[tuple[str, str], Trial]:
+    """An operation that reads and writes one buffer's worth, by its case and its name."""
     # Allocated as mpt's own state is, on huge pages if possible, or the bandwidth would read too low.
     buffer, _ = buffers.allocate([(torch.Size([BUFFER_BYTES // 4]), (1,))], torch.float32, device)
     buffer.fill_(1.0)
     if device.type == "cuda":
         target = torch.empty_like(buffer)
-        return "copy", Trial(lambda: None, lambda: target.copy_(buffer))
+        return {(BANDWIDTH, "copy"): Trial(lambda: None, lambda: target.copy_(buffer), 2 * BUFFER_BYTES)}
     # A CPU may read the lines that a copy overwrites, which would move bytes that are not counted.
-    return "multiply", Trial(lambda: None, lambda: buffer.mul_(-1.0))
+    return {(BANDWIDTH, "multiply"): Trial(lambda: None, lambda: buffer.mul_(-1.0), 2 * BUFFER_BYTES)}

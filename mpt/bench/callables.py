@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from mpt.bench import bandwidth, cases, plot, report, results, timing
-from mpt.bench.results import BANDWIDTH, Result
-from mpt.reporting.environment import cache_bytes, describe_device, environment
+from mpt.bench.results import Result
+from mpt.reporting.environment import cache_bytes, environment
 
 _CALL = "call"  # the case of every function
 _NO_DTYPE = "-"
@@ -123,18 +123,15 @@ def benchmark(
         ballast.sum()  # `interleave` empties a GPU's caches.
         cases.settle(where)
 
-    trials = {(_CALL, key): timing.Trial(prepare_cold, function) for key, function in functions.items()}
-    counts = {(_CALL, key): count for key, count in moved.items()}
-    if moved:
-        operation, trial = bandwidth.trial(where)
-        trials[BANDWIDTH, operation], counts[BANDWIDTH, operation] = trial, 2 * bandwidth.BUFFER_BYTES
+    trials = {(_CALL, key): timing.Trial(prepare_cold, call, moved.get(key)) for key, call in functions.items()}
+    trials |= bandwidth.row(where) if moved else {}
     rows = [
-        Result(case, name, _NO_DTYPE, key, "seconds", 0, 0, samples, counts.get((case, key)), cache_bytes=cache)
+        Result(case, name, _NO_DTYPE, key, "seconds", 0, 0, samples, trials[case, key].bytes_moved, cache_bytes=cache)
         for (case, key), samples in timing.interleave(trials, where, repeats, name).items()
     ]
     floor = rows.pop() if moved else None
     against = next((row for row in rows if row.recipe == reference), None)
-    return Benchmark(name, rows, floor, against, environment() | {"device": describe_device(where)})
+    return Benchmark(name, rows, floor, against, environment(where))
 
 
 def _check(functions: object, reference: object, name: object, setup: object, repeats: object) -> None:

@@ -54,9 +54,7 @@ def _measure_recipe(name: str, gradients: cases.Gradients) -> list[Result]:
 
 def _after_one_step(name: str, gradients: cases.Gradients) -> recipes.Recipe:
     recipe = recipes.build(name, gradients.problem)
-    trial = cases.trial("step", recipe, gradients)
-    trial.prepare()
-    trial.run()
+    cases.trial("step", recipe, gradients).once()
     return recipe
 
 

@@ -35,7 +35,7 @@ class Algorithm(NamedTuple):
     moments: tuple[str, ...]  # the check of agreement compares the first
     stock: Callable[..., torch.optim.Optimizer]
     stock_bytes: int
-    foreach_bytes: int | None  # of torch's foreach form, if there is one
+    foreach_bytes: int | None = None  # of torch's foreach form, if there is one
     tolerance: float = _TIGHT
     stock_temporary_bytes: int = 0
     stock_package: str | None = None
@@ -121,7 +121,6 @@ OPTIMIZERS = {
         ("exp_avg",),
         partial(_timm, "Lion"),
         stock_bytes=52,
-        foreach_bytes=None,
         stock_temporary_bytes=4,
         stock_package="timm",
     ),
@@ -132,7 +131,6 @@ OPTIMIZERS = {
         _ADAMS,
         _timm_lamb,
         stock_bytes=92,
-        foreach_bytes=None,
         tolerance=_LOOSE,
         stock_temporary_bytes=8,
         stock_package="timm",
@@ -162,7 +160,6 @@ OPTIMIZERS = {
         ("exp_avg_sq",),
         _schedule_free,
         stock_bytes=104,
-        foreach_bytes=None,
         stock_temporary_bytes=4,
         stock_package="schedulefree",
         foreach_on_gpu=True,
@@ -176,7 +173,6 @@ OPTIMIZERS = {
         _ADAMS,
         _prodigy,
         stock_bytes=132,
-        foreach_bytes=None,
         stock_package="prodigyopt",
         estimates=("d",),
     ),
@@ -188,7 +184,6 @@ OPTIMIZERS = {
         ("momentum_buffer",),
         MuonWithAdamW,
         stock_bytes=48,  # without Newton-Schulz, as mpt's count is
-        foreach_bytes=None,
         tolerance=_LOOSE,
         takes=is_hidden_matrix,
         others=_ADAMW,

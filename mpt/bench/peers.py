@@ -1,5 +1,6 @@
 """The contenders beyond the stock recipe. Each is imported only when it is built."""
 
+import pkgutil
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -68,27 +69,26 @@ class Direct(Recipe):
     There is no fp16: `GradScaler` refuses to unscale such gradients. The bytes are those of one fused pass.
     """
 
+    dtypes = ("bf16", "fp32")
     exact = False
+    optimizer_class: ClassVar[str]  # as "module:name"
+    options: ClassVar[dict[str, dict[str, Any]]] = {}  # further ones, by dtype
+
+    def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
+        super().__init__(problem, weights)
+        options = self.options.get(problem.dtype_name, {})
+        self.optimizer = pkgutil.resolve_name(self.optimizer_class)(weights, **ADAMW, **options)
 
     def step(self) -> None:
         nn.utils.clip_grad_norm_(self.weights, MAX_GRAD_NORM, foreach=True)
-        self.optimizer.step()
-
-    def master(self, index: int) -> Tensor:
-        return self.weights[index].detach()
-
-    def first_moment(self, index: int) -> Any:
-        return self.optimizer.state[self.weights[index]]["exp_avg"]
+        super().step()
 
 
 class Optimi(Direct):
     name = package = "optimi"
     bytes_moved: ClassVar = {"bf16": 24, "fp32": 40}
     less_work: ClassVar = {"bf16": "bf16 moments, and Kahan summation in place of an fp32 master"}
-
-    def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
-        super().__init__(problem, weights)
-        self.optimizer = import_module("optimi").AdamW(weights, **ADAMW)
+    optimizer_class = "optimi:AdamW"
 
     def first_moment(self, index: int) -> Tensor:
         """optimi stores the moment with the bias already corrected."""
@@ -101,11 +101,8 @@ class FlashOptim(Direct):
     needs_gpu = True
     bytes_moved: ClassVar = {"bf16": 18, "fp32": 28}
     less_work: ClassVar = {"bf16": "8-bit moments and a 24-bit master", "fp32": "8-bit moments"}
-
-    def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
-        super().__init__(problem, weights)
-        bits = None if problem.dtype == torch.float32 else 24
-        self.optimizer = import_module("flashoptim").FlashAdamW(weights, master_weight_bits=bits, **ADAMW)
+    optimizer_class = "flashoptim:FlashAdamW"
+    options: ClassVar = {"bf16": {"master_weight_bits": 24}, "fp32": {"master_weight_bits": None}}
 
     def first_moment(self, index: int) -> Tensor:
         return super().first_moment(index).materialize()
@@ -125,10 +122,7 @@ class EightBit(Direct):
 
 class BitsAndBytes(EightBit):
     name = package = "bitsandbytes"
-
-    def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
-        super().__init__(problem, weights)
-        self.optimizer = import_module("bitsandbytes.optim").AdamW8bit(weights, **ADAMW)
+    optimizer_class = "bitsandbytes.optim:AdamW8bit"
 
     def first_moment(self, index: int) -> Tensor:
         state = self.optimizer.state[self.weights[index]]
@@ -142,10 +136,7 @@ class TorchAo(EightBit):
     """Without its stochastic rounding of bf16 weights, which is further work. It compiles a step for each shape."""
 
     name = package = "torchao"
-
-    def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
-        super().__init__(problem, weights)
-        self.optimizer = import_module("torchao.optim").AdamW8bit(weights, **ADAMW)
+    optimizer_class = "torchao.optim:AdamW8bit"
 
     def state(self) -> list[Tensor]:
         """A quantized moment is a tensor with no memory but that of its parts."""

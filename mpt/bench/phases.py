@@ -12,13 +12,14 @@ KERNELS = ("measure", "decide", "update")
 ALL_KERNELS = ("measure", "decide", "reduce", "update")
 
 
-def bytes_moved(recipe: Mpt) -> dict[str, int | None]:
-    """For each of its kernels. `decide` touches only tables, so it has no count."""
+def rows(recipe: Mpt, gradients: cases.Gradients) -> dict[tuple[str, str], Trial]:
+    """By kernel and recipe. `decide` touches only tables, so it has no count of bytes."""
     moved = recipe.moved_by_phase(recipe.problem)
-    return {kernel: moved.get(kernel) for kernel in (ALL_KERNELS if "reduce" in moved else KERNELS)}
+    kernels = ALL_KERNELS if "reduce" in moved else KERNELS
+    return {(kernel, recipe.name): trial(kernel, recipe, gradients, moved.get(kernel)) for kernel in kernels}
 
 
-def trial(kernel: str, recipe: Recipe, gradients: cases.Gradients) -> Trial:
+def trial(kernel: str, recipe: Recipe, gradients: cases.Gradients, bytes_moved: int | None = None) -> Trial:
     """Times one kernel. The host's part of a real step and the earlier kernels run first, untimed."""
     step = cases.trial("step", recipe, gradients)
     queues: dict[str, Queue] = {}
@@ -32,7 +33,7 @@ def trial(kernel: str, recipe: Recipe, gradients: cases.Gradients) -> Trial:
         for name in ALL_KERNELS[: ALL_KERNELS.index(kernel)]:
             queues[name].run()
 
-    return Trial(prepare, lambda: queues[kernel].run())
+    return Trial(prepare, lambda: queues[kernel].run(), bytes_moved, recipe.tensors)
 
 
 def _split(launches: list[Launch]) -> list[list[Launch]]:

@@ -78,7 +78,7 @@ def _obstacle(recipe: type[Recipe], problem: Problem, requested: bool) -> str | 
         return f"{'it' if recipe.package == recipe.name else recipe.package} is not installed"
     if recipe.needs_gpu and problem.device.type != "cuda":
         return "it runs only on a GPU"
-    if problem.dtype_name not in recipe.dtypes():
+    if problem.dtype_name not in recipe.dtypes:
         return f"it does not apply to {problem.dtype_name}"
     reason = recipe.on_request or (problem.device.type == "cpu" and recipe.on_request_on_cpu)
     if reason and not requested:

@@ -25,48 +25,47 @@ def check(path: Path) -> None:
 
 def write(path: Path, title: str, results: Sequence[Result]) -> None:
     """One row of panels for each dtype. Without a sweep the sizes are the workloads', and the reverse."""
-    from matplotlib.figure import Figure
-
     dtypes = list(dict.fromkeys(result.dtype for result in results))
     names = list(dict.fromkeys(result.recipe for result in results if result.case in ("step", SWEEP)))
     ours = [name for name in names if name.startswith("mpt")]
     colours = {name: _OURS[i % len(_OURS)] for i, name in enumerate(ours)}
     colours |= dict(zip([name for name in names if name not in ours], _THEIRS, strict=False))
     models = len({result.workload for result in results if result.case == "step"})
-    figure = Figure((11, max(4.2, 1.2 + 0.26 * models * (len(names) + 1)) * len(dtypes)), layout="constrained")
-    figure.suptitle(title, fontsize=10, color="#444444")
-    for dtype, (left, right) in zip(dtypes, figure.subplots(len(dtypes), 2, squeeze=False), strict=True):
+    figure = _figure(title, 11, 2, [max(4.2, 1.2 + 0.26 * models * (len(names) + 1))] * len(dtypes))
+    for dtype, left, right in zip(dtypes, figure.axes[::2], figure.axes[1::2], strict=True):
         of_dtype = [result for result in results if result.dtype == dtype]
         steps, sweep = ([result for result in of_dtype if result.case == case] for case in ("step", SWEEP))
         _curves(left, sweep or steps, colours)
         _bars(right, steps or [result for result in sweep if result.workload == sweep[-1].workload], of_dtype, colours)
-    figure.savefig(path, dpi=150)
+    figure.savefig(path)
 
 
 def write_calls(path: Path, title: str, groups: Sequence[tuple[Sequence[Result], Result | None]]) -> None:
     """One panel of bars for each group of functions, with the bandwidth that was measured beside them."""
-    from matplotlib.figure import Figure
-
-    heights = [1.1 + 0.35 * len(rows) for rows, _ in groups]
-    figure = Figure((8, 0.3 + sum(heights)), layout="constrained")
-    figure.suptitle(title, fontsize=10, color="#444444")
-    panels = figure.subplots(len(groups), 1, squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (rows, floor) in zip(panels, groups, strict=True):
-        rates = [f"   {row.rate / 1e9:,.1f} GB/s" if row.bytes_moved else "" for row in rows]
-        labels = [
-            f"{row.median * 1e3:,.4g} ms{rate}{' (cache)' if row.may_stay_in_cache else ''}"
-            for row, rate in zip(rows, rates, strict=True)
-        ]
-        bars = axes.barh(range(len(rows)), [row.median * 1e3 for row in rows], 0.72, color=_OURS[0])
-        axes.bar_label(bars, labels, padding=4, fontsize=8.5)
+    figure = _figure(title, 8, 1, [1.1 + 0.35 * len(rows) for rows, _ in groups])
+    for axes, (rows, floor) in zip(figure.axes, groups, strict=True):
+        for place, row in enumerate(rows):
+            rate = f"   {row.rate / 1e9:,.1f} GB/s" if row.bytes_moved else ""
+            label = f"{row.median * 1e3:,.4g} ms{rate}{' (cache)' if row.may_stay_in_cache else ''}"
+            axes.bar_label(axes.barh(place, row.median * 1e3, 0.72, color=_OURS[0]), [label], padding=4, fontsize=8.5)
         axes.set_yticks(range(len(rows)), [row.recipe for row in rows], parse_math=False)
         memory = f"   (memory: {floor.rate / 1e9:,.0f} GB/s)" if floor else ""
         axes.set(xlabel=f"median ms, lower is better{memory}", xlim=(0, axes.get_xlim()[1] * 1.45))
         axes.set_title(rows[0].workload, loc="left", fontsize=11, parse_math=False)
         axes.invert_yaxis()
         axes.tick_params(axis="y", length=0)
+    figure.savefig(path)
+
+
+def _figure(title: str, width: float, columns: int, heights: list[float]) -> Any:
+    """A row of panels for each height. Sizes are in inches."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((width, 0.3 + sum(heights)), dpi=150, layout="constrained")
+    figure.suptitle(title, fontsize=10, color="#444444")
+    for axes in figure.subplots(len(heights), columns, squeeze=False, height_ratios=heights).flat:
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=150)
+    return figure
 
 
 def _curves(axes: Any, rows: list[Result], colours: dict[str, str]) -> None:
@@ -83,7 +82,6 @@ def _curves(axes: Any, rows: list[Result], colours: dict[str, str]) -> None:
     axes.set_title(f"Time for each parameter, {rows[0].dtype} (lower is better)", loc="left", fontsize=11)
     axes.legend(loc="best", ncols=2, fontsize=8.5, edgecolor="none")
     axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _bars(axes: Any, rows: list[Result], results: list[Result], colours: dict[str, str]) -> None:
@@ -105,4 +103,3 @@ def _bars(axes: Any, rows: list[Result], results: list[Result], colours: dict[st
     axes.set(xlabel=f"time over mpt's{note}", ylim=(place - 0.5, -0.6), xlim=(0, axes.get_xlim()[1] * 1.3))
     axes.set_title(f"Time of a step, {rows[0].dtype} (lower is better)", loc="left", fontsize=11)
     axes.tick_params(axis="y", length=0)
-    axes.spines[["top", "right"]].set_visible(False)

@@ -1,6 +1,5 @@
 """The contenders: one optimizer step with global-norm clipping, by mpt and by stock PyTorch."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -21,11 +20,12 @@ EIGHT_BIT_ON_REQUEST = "the 8-bit recipes lengthen a run"
 _AROUND_STOCK_STEP = {"bf16": 24, "fp16": 32, "fp32": 12}
 
 
-class Recipe(ABC):
+class Recipe:
     """One way to take the step, on weights of its own."""
 
     name: ClassVar[str]
-    # What the step reads and writes for each parameter, in each dtype that it can run in; unless it has its own count.
+    dtypes: ClassVar[Collection[str]] = DTYPES  # those that it can run in
+    # What the step reads and writes for each parameter, by dtype, unless it has its own count.
     bytes_moved: ClassVar[dict[str, float]] = {}
     less_work: ClassVar[dict[str, str]] = {}  # by dtype, the work of mpt's default step that it leaves out
     exact: ClassVar[bool] = True  # else it agrees with mpt only to bf16's rounding
@@ -39,12 +39,8 @@ class Recipe(ABC):
     def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
         self.problem = problem
         self.weights = weights
+        self.masters: list[Tensor] = list(weights)  # what its optimizer steps
         self.scaler: Any = None
-
-    @classmethod
-    def dtypes(cls) -> Collection[str]:
-        """Those that it can run in."""
-        return cls.bytes_moved or DTYPES
 
     @classmethod
     def total_moved(cls, problem: Problem) -> int:
@@ -76,32 +72,27 @@ class Recipe(ABC):
         if self.scaler is not None:
             self.scaler.scale(torch.ones((), device=self.problem.device))
 
-    def step_optimizer(self) -> None:
-        """Through the scaler, if there is one."""
+    def step(self) -> None:
+        """Everything between the backward pass and the next forward pass."""
         if self.scaler is None:
             self.optimizer.step()
         else:
             self.scaler.step(self.optimizer)
             self.scaler.update()
 
-    @abstractmethod
-    def step(self) -> None:
-        """Everything between the backward pass and the next forward pass."""
-
-    @abstractmethod
     def master(self, index: int) -> Tensor:
         """The fp32 value of a weight."""
+        return self.masters[index].detach()
 
-    @abstractmethod
-    def first_moment(self, index: int) -> Tensor:
+    def first_moment(self, index: int) -> Any:
         """The first of the algorithm's `moments`, which is made of a weight's unscaled and clipped gradients."""
+        return self.optimizer.state[self.masters[index]][self.problem.algorithm_for(index).moments[0]]
 
 
 class Mpt(Recipe):
     """mpt's optimizer with `max_grad_norm`, and `mpt.LossScaler` in fp16."""
 
     name = "mpt"
-    weight_dtypes: ClassVar[Collection[str]] = DTYPES
     options: ClassVar[dict[str, Any]] = {}
     optimizer: mpt.Optimizer
 
@@ -111,10 +102,6 @@ class Mpt(Recipe):
         self.optimizer = problem.algorithm.ours(groups, max_grad_norm=MAX_GRAD_NORM, **problem.options, **self.options)
         if problem.loss_scale:
             self.scaler = mpt.LossScaler(init_scale=problem.loss_scale, growth_interval=_NEVER)
-
-    @classmethod
-    def dtypes(cls) -> Collection[str]:
-        return cls.weight_dtypes
 
     @classmethod
     def moved_by_phase(cls, problem: Problem) -> dict[str, int]:
@@ -128,14 +115,8 @@ class Mpt(Recipe):
     def resident_bytes(cls, problem: Problem) -> int:
         return counts.held(problem, **cls.options)
 
-    def step(self) -> None:
-        self.step_optimizer()
-
     def master(self, index: int) -> Tensor:
         return self.optimizer.master_weights(self.weights[index])
-
-    def first_moment(self, index: int) -> Tensor:
-        return self.optimizer.state[self.weights[index]][self.problem.algorithm_for(index).moments[0]]
 
 
 class Stock(Recipe):
@@ -149,7 +130,6 @@ class Stock(Recipe):
 
     def __init__(self, problem: Problem, weights: list[nn.Parameter]) -> None:
         super().__init__(problem, weights)
-        self.masters: list[Tensor] = list(weights)
         self.master_grads: list[Tensor] = []
         if problem.dtype != torch.float32:
             self.masters = [weight.detach().float() for weight in weights]
@@ -193,15 +173,9 @@ class Stock(Recipe):
         if self.scaler is not None:
             self.scaler.unscale_(self.optimizer)
         nn.utils.clip_grad_norm_(self.masters, MAX_GRAD_NORM, foreach=True)
-        self.step_optimizer()
+        super().step()
         if self.master_grads:
             torch._foreach_copy_(weights, self.masters)
-
-    def master(self, index: int) -> Tensor:
-        return self.masters[index].detach()
-
-    def first_moment(self, index: int) -> Tensor:
-        return self.optimizer.state[self.masters[index]][self.problem.algorithm_for(index).moments[0]]
 
 
 class ManualAdam(Recipe):
@@ -214,9 +188,6 @@ class ManualAdam(Recipe):
         super().__init__(problem, weights)
         self.masters = [weight.detach().float() for weight in weights]
         self.firsts, self.seconds = ([torch.zeros_like(master) for master in self.masters] for _ in range(2))
-
-    def master(self, index: int) -> Tensor:
-        return self.masters[index]
 
     def first_moment(self, index: int) -> Tensor:
         return self.firsts[index]
@@ -232,7 +203,7 @@ def variant(base: type[Recipe], **members: Any) -> type[Recipe]:
 def configured(name: str, dtypes: Collection[str], **options: Any) -> type[Recipe]:
     """mpt's optimizer with further options, for weights of these dtypes."""
     less_work = dict.fromkeys(dtypes if options else (), ", ".join(f"{k}={v!r}" for k, v in options.items()))
-    return variant(Mpt, name=name, weight_dtypes=dtypes, exact=not options, less_work=less_work, options=options)
+    return variant(Mpt, name=name, dtypes=dtypes, exact=not options, less_work=less_work, options=options)
 
 
 def _members(algorithm: Algorithm) -> dict[str, type[Recipe]]:

@@ -1,9 +1,9 @@
 """Times all the rows of one problem in turn, with the memory's bandwidth measured between them."""
 
 import gc
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,16 +12,7 @@ from tqdm import tqdm
 from mpt.bench import agreement, bandwidth, cases, footprint, phases, timing, toolkit
 from mpt.bench.planning import BenchPlan
 from mpt.bench.recipes import RECIPES, Mpt, Recipe
-from mpt.bench.results import BANDWIDTH, Result
-
-Key = tuple[str, str]  # case and recipe
-
-
-class TimedRow(NamedTuple):
-    trial: timing.Trial
-    bytes_moved: int | None
-    held: Callable[[], Iterable[Tensor]] | None = None  # the tensors that count towards its peak memory
-    less_work: str | None = None
+from mpt.bench.results import Result
 
 
 def measure(plan: BenchPlan, repeats: int) -> list[Result]:
@@ -49,29 +40,34 @@ def step_cases(case_names: Sequence[str]) -> list[str]:
 def _measure_group(plan: BenchPlan, index: int, repeats: int) -> list[Result]:
     problem, first = plan.problem, index == 0
     label = f"{problem.workload.name} {problem.dtype_name}"
-    rows: dict[Key, TimedRow] = {}
+    rows: dict[tuple[str, str], timing.Trial] = {}  # by case and recipe
+    less_work: dict[tuple[str, str], str | None] = {}
     if timed := step_cases(plan.cases):
         gradients = cases.Gradients(problem)
         contenders = _contenders(tqdm(plan.groups[index], label, leave=False, disable=None), gradients, plan.left_out)
-        rows |= {(case, recipe.name): _step(case, recipe, gradients) for case in timed for recipe in contenders}
+        for case, recipe in itertools.product(timed, contenders):
+            trial = cases.trial(case, recipe, gradients)
+            rows[case, recipe.name] = replace(trial, bytes_moved=recipe.total_moved(problem), held=recipe.tensors)
+            less_work[case, recipe.name] = recipe.less_work.get(problem.dtype_name)
         if first and "kernels" in plan.cases:
             for recipe in contenders:
-                rows |= _kernels(recipe, gradients) if isinstance(recipe, Mpt) else {}
+                rows |= phases.rows(recipe, gradients) if isinstance(recipe, Mpt) else {}
     if first and "functions" in plan.cases:
-        rows |= _functions(toolkit.Inputs(problem), plan.function_peers - plan.left_out.keys())
+        inputs, peers = toolkit.Inputs(problem), plan.function_peers - plan.left_out.keys()
+        for name in toolkit.FUNCTIONS:
+            rows |= {(name, by): trial for by, trial in toolkit.trials(name, inputs, peers).items()}
     if not rows:
         return []
     if first and bandwidth.applies(problem):
-        name, trial = bandwidth.trial(problem.device)
-        rows[BANDWIDTH, name] = TimedRow(trial, 2 * bandwidth.BUFFER_BYTES)
+        rows |= bandwidth.row(problem.device)
 
-    samples = timing.interleave({key: row.trial for key, row in rows.items()}, problem.device, repeats, label)
+    samples = timing.interleave(rows, problem.device, repeats, label)
     results = []
     calls = footprint.CALLS if problem.device.type == "cuda" else 1
     for key, row in rows.items():  # Only now, because a profiler that has run may slow later launches.
-        launches, peak = footprint.measure(row.trial, row.held(), problem.device, calls) if row.held else (None, None)
+        launches, peak = footprint.measure(row, row.held(), problem.device, calls) if row.held else (None, None)
         result = Result.of(problem, *key, "seconds", samples[key], row.bytes_moved)
-        results.append(replace(result, launches=launches, peak_bytes=peak, less_work=row.less_work))
+        results.append(replace(result, launches=launches, peak_bytes=peak, less_work=less_work.get(key)))
     return results
 
 
@@ -98,27 +94,3 @@ def _checked(
     for ours in against:
         agreement.compare(ours, recipe)
     return recipe
-
-
-def _step(case: str, recipe: Recipe, gradients: cases.Gradients) -> TimedRow:
-    problem = recipe.problem
-    moved = recipe.total_moved(problem)
-    return TimedRow(
-        cases.trial(case, recipe, gradients), moved, recipe.tensors, recipe.less_work.get(problem.dtype_name)
-    )
-
-
-def _kernels(recipe: Mpt, gradients: cases.Gradients) -> dict[Key, TimedRow]:
-    return {
-        (kernel, recipe.name): TimedRow(phases.trial(kernel, recipe, gradients), moved, recipe.tensors)
-        for kernel, moved in phases.bytes_moved(recipe).items()
-    }
-
-
-def _functions(inputs: toolkit.Inputs, peers: set[str]) -> dict[Key, TimedRow]:
-    rows = {}
-    for name in toolkit.FUNCTIONS:
-        moved = toolkit.bytes_moved(name, inputs.problem)
-        for recipe, trial in toolkit.trials(name, inputs, peers).items():
-            rows[name, recipe] = TimedRow(trial, moved, lambda: [*inputs.params, *inputs.grads])
-    return rows

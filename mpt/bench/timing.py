@@ -2,7 +2,7 @@
 
 import functools
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +20,12 @@ class Trial:
 
     prepare: Callable[[], object]
     run: Callable[[], object]
+    bytes_moved: int | None = None
+    held: Callable[[], Iterable[torch.Tensor]] | None = None  # the tensors that count towards its peak memory
+
+    def once(self) -> None:
+        self.prepare()
+        self.run()
 
 
 _evictor = functools.cache(clock.evictor)

@@ -122,4 +122,5 @@ def trials(name: str, inputs: Inputs, peers: Collection[str]) -> dict[str, timin
     if name == "unscale_" and (inputs.problem.device.type, inputs.problem.dtype) == ("cuda", torch.bfloat16):
         calls.pop("torch", None)  # it has no such kernel
     _check(name, calls, inputs)
-    return {recipe: timing.Trial(inputs.reset, partial(call, inputs)) for recipe, call in calls.items()}
+    moved, held = bytes_moved(name, inputs.problem), lambda: [*inputs.params, *inputs.grads]
+    return {recipe: timing.Trial(inputs.reset, partial(call, inputs), moved, held) for recipe, call in calls.items()}

@@ -15,7 +15,7 @@ from mpt.bench.results import LeftOut, Result, write_json
 from mpt.bench.workloads import Problem
 from mpt.cli.outputs import check_writable, writing
 from mpt.kernels import backends
-from mpt.reporting.environment import describe_device, environment
+from mpt.reporting.environment import environment
 from mpt.reporting.errors import UsageError
 
 CASES = {
@@ -95,7 +95,7 @@ def run(arguments: argparse.Namespace) -> None:
             raise UsageError("--plot draws the cases step and sweep; add one of them")
     sections, left_out = _plan(arguments, case_names, device)
 
-    facts = environment() | {"device": describe_device(device)}
+    facts = environment(device)
     heading = report.heading(OPTIMIZERS[arguments.optimizer].title, facts)
     print(heading, flush=True)
     results: list[Result] = []

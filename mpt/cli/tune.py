@@ -8,21 +8,15 @@ from typing import Any
 import torch
 
 import mpt
+from mpt.bench import optimizers
 from mpt.bench.workloads import DTYPES
 from mpt.kernels import backends
 from mpt.reporting.errors import CheckFailed, UsageError
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    **{name: algorithm.ours for name, algorithm in optimizers.OPTIMIZERS.items()},
     "adam": mpt.AdamW,
-    "sgd": mpt.SGD,
     "sgd-momentum": lambda params, **options: mpt.SGD(params, momentum=0.9, **options),
-    "lion": mpt.Lion,
-    "lamb": mpt.Lamb,
-    "rmsprop": mpt.RMSprop,
-    "muon": mpt.Muon,
-    "adafactor": mpt.Adafactor,
-    "schedule-free": mpt.AdamWScheduleFree,
-    "prodigy": mpt.Prodigy,
     # Its passes depend on the dtype alone.
     "master-optimizer": lambda params, **_: mpt.MasterOptimizer(torch.optim.SGD, params),
 }

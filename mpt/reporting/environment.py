@@ -19,21 +19,22 @@ _CPUS = Path("/sys/devices/system/cpu")
 _USUAL_CPU_CACHE = 32 << 20  # where the system does not tell
 
 
-def environment() -> dict[str, Any]:
-    """Versions, devices and settings, as plain values that JSON can hold."""
+def environment(device: torch.device | None = None) -> dict[str, Any]:
+    """Versions, devices and settings, as plain values that JSON can hold. `device` is the one that was measured."""
     from mpt.kernels.cpu import threads  # Late, because the CPU back end loads its compiler.
 
     versions = {"mpt": mpt.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     return {
         "versions": versions | {package: _installed_version(package) for package in _PACKAGES},
         "platform": platform.platform(),
-        "devices": [describe_device(device) for device in _devices()],
+        "devices": [_describe(each) for each in _devices()],
         "cpu_threads": {"count": torch.get_num_threads(), "how": threads.describe()},
         "variables": {k: v for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLE_PREFIXES)},
+        **({"device": _describe(device)} if device else {}),
     }
 
 
-def describe_device(device: torch.device) -> dict[str, Any]:
+def _describe(device: torch.device) -> dict[str, Any]:
     """A device's name, and the back end that its tensors take (`None` if there is none) with the reason."""
     backend: str | None
     try:

@@ -40,12 +40,6 @@ def grads_of(recipe):
     return [weight.grad for weight in recipe.weights]
 
 
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(bandwidth, "BUFFER_BYTES", 4096)
-    monkeypatch.setattr(cases, "_SETTLE_SECONDS", 0)
-
-
 def test_a_run_prints_tables_and_writes_every_sample(device, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(bandwidth, "MIN_PARAMETERS", 0)
     path = tmp_path / "bench.json"
@@ -117,14 +111,10 @@ def test_only_the_update_kernel_writes_and_it_takes_a_true_step(device, dtype):
     apart, whole = recipes.build("mpt", problem), recipes.build("mpt", problem)
     agreement.check([apart, whole], gradients)
 
-    def run(trial):
-        trial.prepare()
-        trial.run()
-
-    run(phases.trial("update", apart, gradients))
-    run(cases.trial("step", whole, gradients))
-    run(phases.trial("measure", apart, gradients))
-    run(phases.trial("decide", apart, gradients))
+    phases.trial("update", apart, gradients).once()
+    cases.trial("step", whole, gradients).once()
+    phases.trial("measure", apart, gradients).once()
+    phases.trial("decide", apart, gradients).once()
     assert torch.equal(apart.master(0), whole.master(0))
 
 
@@ -163,7 +153,7 @@ def test_a_wrong_plot_or_recipe_is_refused_before_any_work(tmp_path, monkeypatch
 def test_the_recipes_agree_and_every_step_clips_normal_numbers(device, dtype):
     problem = Problem(SMALL, dtype, device)
     gradients = cases.Gradients(problem)
-    contenders = [recipes.build(name, problem) for name, kind in recipes.RECIPES.items() if dtype in kind.dtypes()]
+    contenders = [recipes.build(name, problem) for name, kind in recipes.RECIPES.items() if dtype in kind.dtypes]
     agreement.check(contenders, gradients)
     for recipe in contenders:
         for case in [*cases.TIMED_CASES] * 2:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mpt
-from mpt.bench import bandwidth, callables, cases, timing
+from mpt.bench import bandwidth, callables, timing
 from mpt.cli import main
 from mpt.kernels import clock
 from mpt.reporting import environment
@@ -20,11 +20,9 @@ EXAMPLE = ROOT / "examples" / "own_kernel" / "bench.py"
 
 
 @pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(bandwidth, "BUFFER_BYTES", 10**6)
+def small_cache(monkeypatch):
     monkeypatch.setattr(callables, "_CPU_EVICTION_BYTES", 4096)
     monkeypatch.setattr(callables, "cache_bytes", lambda _: 1000)
-    monkeypatch.setattr(cases, "_SETTLE_SECONDS", 0)
     monkeypatch.setattr(timing, "gc", SimpleNamespace(isenabled=bool, collect=int, disable=int))
 
 
@@ -207,7 +205,7 @@ def gpu(cuda_clock, monkeypatch):
     for name, value in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(timing, "evict", lambda _: log.append("evict"))
-    monkeypatch.setattr(bandwidth, "trial", lambda _: ("copy", timing.Trial(int, int)))
+    monkeypatch.setattr(bandwidth, "row", lambda _: {("bandwidth", "copy"): timing.Trial(int, int, 2 * 10**6)})
     return SimpleNamespace(log=log, tensor=OnGpu())
 
 

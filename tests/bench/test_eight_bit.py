@@ -16,11 +16,9 @@ OURS = ["mpt-8bit", "mpt-8bit-no-master"]
 PEERS = ["bitsandbytes", pytest.param("torchao", marks=pytest.mark.slow)]
 # The peers quantize only the first.
 MIXED = Workload("mixed", ((256, 256), (24,)))
-
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(cases, "_SETTLE_SECONDS", 0)
+# Each optimizer compiles an 8-bit kernel. AdamW stands for those with a first moment, and RMSprop for those without.
+MARKS = dict.fromkeys(("adam", "sgd-momentum", "lion", "lamb"), pytest.mark.thorough)
+MARKS |= dict.fromkeys(("adafactor", "schedule-free", "prodigy", "muon"), pytest.mark.slow)
 
 
 def build(name, problem):
@@ -53,11 +51,7 @@ def test_their_bytes_count_the_headers(device, tmp_path):
 
 @pytest.mark.parametrize(
     "optimizer",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] * (name in ("adafactor", "schedule-free", "prodigy", "muon")))
-        for name, algorithm in OPTIMIZERS.items()
-        if algorithm.moments
-    ],
+    [pytest.param(name, marks=MARKS.get(name, ())) for name, algorithm in OPTIMIZERS.items() if algorithm.moments],
 )
 def test_each_optimizer_agrees_and_reading_its_moments_changes_nothing(device, optimizer):
     problem = Problem(MIXED, "bf16", device, optimizer)

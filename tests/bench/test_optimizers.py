@@ -23,11 +23,6 @@ OTHERS = [name for name in OPTIMIZERS if name != "adamw"]
 COSTLY = ["adafactor", "schedule-free", "prodigy", "muon"]
 
 
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(cases, "_SETTLE_SECONDS", 0)
-
-
 def problem_for(optimizer, device, dtype="bf16"):
     if package := OPTIMIZERS[optimizer].stock_package:
         pytest.importorskip(package)
@@ -61,7 +56,7 @@ def test_all_recipes_agree_and_mpts_bytes_are_those_of_its_kernels(device, optim
         agreement.advance(recipe, gradients)
         agreement.compare(contenders[0], recipe)
         if isinstance(recipe, recipes.Mpt):
-            counted = phases.bytes_moved(recipe)
+            counted = {kernel: row.bytes_moved for (kernel, _), row in phases.rows(recipe, gradients).items()}
             assert counted == {"decide": None} | {stage: each * SMALL.parameters for stage, each in moved.items()}
     assert [recipe.name for recipe in contenders[:2]] == ["mpt", "stock"]
 
@@ -172,8 +167,7 @@ def test_the_kernels_one_by_one_take_a_true_step(device, optimizer):
     gradients, apart, whole = cases.Gradients(problem), recipes.build("mpt", problem), recipes.build("mpt", problem)
     agreement.check([apart, whole], gradients)
     for trial in (phases.trial("update", apart, gradients), cases.trial("step", whole, gradients)):
-        trial.prepare()
-        trial.run()
+        trial.once()
     assert all(torch.equal(*pair) for pair in zip(apart.tensors(), whole.tensors(), strict=True))
 
 

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from mpt.bench import agreement, bandwidth, capacity, cases, compiled, cpu_adam, peers, planning, recipes, workloads
+from mpt.bench import agreement, capacity, cases, compiled, cpu_adam, peers, planning, recipes, workloads
 from mpt.bench.workloads import Problem, Workload
 from mpt.cli import main
 
@@ -19,9 +19,7 @@ SMALL = Workload("small", ((24, 16), (24,), ()))
 
 
 @pytest.fixture
-def bench(device, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(bandwidth, "BUFFER_BYTES", 4096)
-    monkeypatch.setattr(cases, "_SETTLE_SECONDS", 0)
+def bench(device, tmp_path, capsys):
 
     def run(arguments):
         path = tmp_path / "bench.json"
@@ -152,7 +150,6 @@ CHUNKED = Workload("chunked", ((25, 31), (256,), (24,), ()))
 def deepspeed_build(request, device, monkeypatch):
     if device.type != "cpu":
         pytest.skip("CPUAdam runs on a CPU")
-    monkeypatch.setattr(cases, "_SETTLE_SECONDS", 0)
     monkeypatch.setattr(cpu_adam, "CHUNK_ELEMENTS", 256)
     monkeypatch.setattr(cpu_adam, "ROW_ELEMENTS", 64)
     if request.param == "installed":
