@@ -1,9 +1,8 @@
 """The `mpt` command: its output and its exit status."""
 
 import json
-import subprocess
+import runpy
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,16 +13,12 @@ from mpt.kernels import backends
 from mpt.reporting import environment
 
 
-def test_python_dash_m_passes_on_the_exit_status():
-    child = subprocess.run(
-        [sys.executable, "-m", "mpt", "bench", "nonsense"],
-        cwd=Path(mpt.__file__).parents[1],
-        capture_output=True,
-        text=True,
-    )
-    assert child.returncode == 2
-    assert "unknown case 'nonsense'" in child.stderr
-    assert "Traceback" not in child.stderr
+def test_python_dash_m_passes_on_the_exit_status(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["mpt", "bench", "nonsense"])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_module("mpt", run_name="__main__")
+    assert stop.value.code == 2
+    assert "unknown case 'nonsense'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

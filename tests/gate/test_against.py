@@ -197,8 +197,33 @@ def work():
         print(SIDE, file=events)
     time.sleep(0.011 if SIDE == "base" else 0.055)
 
-mpt.benchmark({"mine": work}, repeats=9, device="cpu").save(sys.argv[1])
+functions = {"mine": work, "peer": lambda: time.sleep(0.011)}
+mpt.benchmark(functions, reference="peer", repeats=9, device="cpu").save(sys.argv[1])
 """
+# The revision's own mpt, with only what the hook relies on in every release. It spares that side the import of torch.
+OLDER_MPT = {
+    "mpt/bench/timing.py": """
+import dataclasses, timeit
+
+Trial = dataclasses.make_dataclass("Trial", ["prepare", "run"])
+
+def interleave(trials, device, repeats, label):
+    rounds = [[timeit.timeit(t.run, t.prepare, number=1) for t in trials.values()] for _ in range(repeats + 2)]
+    return dict(zip(trials, zip(*rounds[2:])))
+""",
+    "mpt/__init__.py": """
+import json, pathlib, types
+from mpt.bench import timing
+
+def benchmark(functions, reference, repeats, device):
+    samples = timing.interleave({k: timing.Trial(int, f) for k, f in functions.items()}, device, repeats, "benchmark")
+    row = dict(workload="benchmark", dtype="-", case="call", metric="seconds", reference=["call", reference])
+    rows = [dict(row, recipe=key, samples=each, gated=key != reference) for key, each in samples.items()]
+    environment = dict(device=dict(device="", name="", backend=""), versions={})
+    text = json.dumps(dict(format="mpt-bench", version=1, environment=environment, results=rows))
+    return types.SimpleNamespace(save=lambda path: pathlib.Path(path).write_text(text))
+""",
+}
 
 
 def test_pytest_suites_take_turns_and_leave_the_repository_as_it_was(repository, tmp_path, monkeypatch):
@@ -222,10 +247,11 @@ def test_pytest_suites_take_turns_and_leave_the_repository_as_it_was(repository,
 def test_mpt_benchmark_scripts_take_turns(repository, tmp_path, monkeypatch):
     monkeypatch.setenv("EVENTS", str(tmp_path / "events"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    repository.commit({"bench.py": SCRIPT, "work.py": "SIDE = 'base'"})
+    repository.commit({"bench.py": SCRIPT, "work.py": "SIDE = 'base'", **OLDER_MPT})
+    repository.git("rm", "-rq", "mpt")
     repository.write({"work.py": "SIDE = 'new'"})
     status, output = repository.gate(sys.executable, "bench.py", "{json}")
-    assert status == 1, output
+    assert (status, "Failed: 1 worse" in output) == (1, True), output
     assert len(list(itertools.groupby((tmp_path / "events").read_text().split()))) >= 2 * 9
 
 

@@ -12,6 +12,12 @@ from mpt.engine.plan import Plan
 from tests.audit.test_audit import UPDATE, audit, compile_updates_afresh
 
 SCENARIO = "adamw-bf16-unchecked"
+ARGUMENTS = ("--target", "sm_90", "--scenario", SCENARIO)
+
+
+@pytest.fixture(scope="module")
+def sound_audit(tmp_path_factory):
+    return audit(tmp_path_factory.mktemp("sound"), *ARGUMENTS)[1]
 
 
 def lose_the_alignment_hint(monkeypatch):
@@ -37,12 +43,11 @@ def launch_once_more(monkeypatch):
         (launch_once_more, f"{SCENARIO}: launches"),
     ],
 )
-def test_a_planted_fault_fails_the_gate(tmp_path, monkeypatch, capsys, plant, finding):
-    arguments = ("--target", "sm_90", "--scenario", SCENARIO)
+def test_a_planted_fault_fails_the_gate(sound_audit, tmp_path, monkeypatch, capsys, plant, finding):
     base, new = tmp_path / "base.json", tmp_path / "new.json"
-    base.write_text(audit(tmp_path, *arguments)[1])
+    base.write_text(sound_audit)
     plant(monkeypatch)
-    new.write_text(audit(tmp_path, *arguments)[1])
+    new.write_text(audit(tmp_path, *ARGUMENTS)[1])
     capsys.readouterr()
     assert cli.main(["gate", str(base), str(new)]) == 1
     assert any(finding in line and line.endswith("FAIL") for line in capsys.readouterr().out.splitlines())

@@ -19,7 +19,11 @@ def test_the_error_and_size_of_a_known_step(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("reference", "mode"), [("fp32", "no master, 8-bit moments"), ("Adafactor, fp32", "Adafactor, no master")]
+    ("reference", "mode"),
+    [
+        ("fp32", "no master, 8-bit moments"),
+        pytest.param("Adafactor, fp32", "Adafactor, no master", marks=pytest.mark.thorough),
+    ],
 )
 def test_only_the_chosen_modes_run_beside_fp32(capsys, reference, mode):
     compare_modes.main(["--seeds", "0", "--steps", "2", "--modes", mode])

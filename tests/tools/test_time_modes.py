@@ -6,13 +6,16 @@ import sys
 import pytest
 
 import mpt
+from mpt.bench import cases
 from tools import gpu_check, time_modes
 
 pytestmark = pytest.mark.backends("cpu")
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr(cases, "_SETTLE_SECONDS", 0)
+
     def run(*tables):
         path = tmp_path / "modes.json"
         status = time_modes.main(
