@@ -108,6 +108,7 @@ def benchmark(
         name: Tells this result from others in the same file.
         setup: Runs before every call, and is not timed.
         device: Where the functions work. By default that of the tensor that they return, else the GPU if it is in use.
+            Name it for CPU work that returns no tensor, which a GPU's events would miss.
         repeats: The number of samples of each function.
     """
     _check(functions, reference, name, setup, repeats)
