@@ -50,7 +50,7 @@ def calls(results: Sequence[Result], floor: Result | None, reference: Result | N
 def _cache_note(results: Sequence[Result], remedy: str) -> list[str]:
     cache = next((result.cache_bytes for result in results if result.may_stay_in_cache), 0)
     note = (
-        f"cache: the data may stay in the {cache / 1e6:,.0f} MB cache, so GB/s is no share of the memory's bandwidth.\n"
+        f"cache: the data may stay in the {cache / 2**20:,.0f} MiB cache, so no share of the bandwidth is given.\n"
         f"For a share, {remedy}: a call must move {math.ceil(CACHE_MULTIPLE * cache / 1e6):,} MB or more."
     )
     return [note] if cache else []

@@ -69,7 +69,7 @@ def test_data_that_may_stay_in_the_cache_gets_no_share_but_the_reason(taking, tm
     functions = {"small": taking(2), "large": taking(4), "uncounted": taking(2)}
     result = mpt.benchmark(functions, bytes_moved={"small": 4e6 - 1, "large": 4e6}, repeats=1)
     assert [line.split()[-1] for line in lines(result)[3:7]] == ["cache", "50%", "-", "100%"]
-    assert "may stay in the 1 MB cache" in lines(result)[8]
+    assert "may stay in the 1 MiB cache" in lines(result)[8]
     assert lines(result)[9] == "For a share, use larger tensors: a call must move 4 MB or more."
     result.save(tmp_path / "run.json")
     written = rows(tmp_path / "run.json")
