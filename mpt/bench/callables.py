@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from mpt.bench import bandwidth, cases, plot, report, results, timing
-from mpt.bench.results import BANDWIDTH, Result
-from mpt.reporting.environment import describe_device, environment
+from mpt.bench.results import Result
+from mpt.reporting.environment import cache_bytes, environment
 
 _CALL = "call"  # the case of every function
 _NO_DTYPE = "-"
@@ -103,35 +103,36 @@ def benchmark(
         functions: By name. Each is called with no arguments. Its first three calls are not timed.
         reference: The name of the one that the others are read against. `mpt gate` judges all but this one.
         bytes_moved: What a call reads and writes: one count, or counts by name. With it, the memory's bandwidth is
-            measured in the same rounds, on 1 GiB of a CPU or 2 GiB of a GPU.
+            measured in the same rounds, on 1 GiB of a CPU or 2 GiB of a GPU. A function that moves less than four
+            times the last-level cache gets no share of it.
         name: Tells this result from others in the same file.
         setup: Runs before every call, and is not timed.
         device: Where the functions work. By default that of the tensor that they return, else the GPU if it is in use.
+            Name it for CPU work that returns no tensor, which a GPU's events would miss.
         repeats: The number of samples of each function.
     """
     _check(functions, reference, name, setup, repeats)
     moved = _byte_counts(bytes_moved, functions)
     prepare = setup or (lambda: None)
     where = _device(device, functions, prepare)
-    ballast = torch.ones(_CPU_EVICTION_BYTES // 4 if where.type == "cpu" else 0, dtype=torch.float32, device="cpu")
+    cache = cache_bytes(where)
+    ballast_bytes = max(_CPU_EVICTION_BYTES, 2 * cache) if where.type == "cpu" else 0
+    ballast = torch.ones(ballast_bytes // 4, dtype=torch.float32, device="cpu")
 
     def prepare_cold() -> None:
         prepare()
         ballast.sum()  # `interleave` empties a GPU's caches.
         cases.settle(where)
 
-    trials = {(_CALL, key): timing.Trial(prepare_cold, function) for key, function in functions.items()}
-    counts = {(_CALL, key): count for key, count in moved.items()}
-    if moved:
-        operation, trial = bandwidth.trial(where)
-        trials[BANDWIDTH, operation], counts[BANDWIDTH, operation] = trial, 2 * bandwidth.BUFFER_BYTES
+    trials = {(_CALL, key): timing.Trial(prepare_cold, call, moved.get(key)) for key, call in functions.items()}
+    trials |= bandwidth.row(where) if moved else {}
     rows = [
-        Result(case, name, _NO_DTYPE, key, "seconds", 0, 0, samples, counts.get((case, key)))
+        Result(case, name, _NO_DTYPE, key, "seconds", 0, 0, samples, trials[case, key].bytes_moved, cache_bytes=cache)
         for (case, key), samples in timing.interleave(trials, where, repeats, name).items()
     ]
     floor = rows.pop() if moved else None
     against = next((row for row in rows if row.recipe == reference), None)
-    return Benchmark(name, rows, floor, against, environment() | {"device": describe_device(where)})
+    return Benchmark(name, rows, floor, against, environment(where))
 
 
 def _check(functions: object, reference: object, name: object, setup: object, repeats: object) -> None:
