@@ -91,7 +91,7 @@ def _describe(target: str, recorder: Recorder) -> None:
 
         device, device_index, cuda_stream = DEVICE, 0, 0
         __init__ = wait = wait_event = wait_stream = record = nothing
-        query, elapsed_time = returning(True), returning(1.0)
+        query, is_capturing, elapsed_time = returning(True), returning(False), returning(1.0)
 
         def __enter__(self) -> Any:
             return self
@@ -126,10 +126,12 @@ def _place_tensors(operators: Operators, recorder: Recorder) -> None:
     def to(tensor: torch.Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> torch.Tensor:
         device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
         device = args[0].device if args and isinstance(args[0], torch.Tensor) else device or tensor.device
-        options = {"dtype": dtype, "non_blocking": non_blocking, "memory_format": layout or torch.preserve_format}
-        crosses = (device.type == "cuda") != tensor.is_cuda
-        with operators.copying_to(device.type == "cuda") if crosses else contextlib.nullcontext():
-            return real.to(tensor, "cpu" if device.type == "cuda" else device, copy=copy or crosses, **options)
+        is_to_gpu, layout = device.type == "cuda", layout or torch.preserve_format
+        crosses = is_to_gpu != tensor.is_cuda
+        with operators.copying_to(is_to_gpu) if crosses else contextlib.nullcontext():
+            return real.to(
+                tensor, "cpu" if is_to_gpu else device, dtype, non_blocking, copy or crosses, memory_format=layout
+            )
 
     def reading(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         """These bypass torch's dispatcher."""

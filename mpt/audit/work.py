@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -49,17 +50,27 @@ def _bytes(tensor: torch.Tensor) -> int:
     )
 
 
-def place_in(frames: Iterable[tuple[FrameType, int]]) -> Place:
-    """The first of these that is the user's."""
+def _first_users_frame(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:
     for frame, line in frames:
         file = frame.f_code.co_filename
         if not file.startswith((*_NOT_THE_USERS, "<")) and not frame.f_locals.get("__tracebackhide__"):
-            return Place(os.path.basename(file), line, accesses.statement(file, line))
-    return Place("?", 0, "")
+            return file, line
+    return "?", 0
+
+
+def place_in(frames: Iterable[tuple[FrameType, int]]) -> Place:
+    """The first of these that is the user's."""
+    file, line = _first_users_frame(frames)
+    return Place(os.path.basename(file), line, accesses.statement(file, line))
 
 
 def _here() -> Place:
     return place_in(traceback.walk_stack(sys._getframe()))
+
+
+def _is_explaining_a_failure() -> bool:
+    """pytest reads and prints the tensors in an assertion that has failed."""
+    return "_pytest" in Path(_first_users_frame(traceback.walk_stack(sys._getframe()))[0]).parts
 
 
 class KernelLaunch(NamedTuple):
@@ -115,9 +126,10 @@ class Recorder:
             launches.bytes += size
 
     def wait(self, what: str, on_gpu: bool = True, reads: Iterable[torch.Tensor] = ()) -> None:
+        if self.is_paused or _is_explaining_a_failure():
+            return
         place = _here()
-        if not self.is_paused:
-            self._accounts[self.test].waits[on_gpu][what, place] += 1
+        self._accounts[self.test].waits[on_gpu][what, place] += 1
         # An assertion chooses no branch: either it holds, or the stop is reported.
         if any(has(each, UNCOMPUTED) for each in reads) and not place.statement.startswith("assert "):
             self.blind_spot("reads a value that was not computed")

@@ -48,7 +48,7 @@ class Audit:
 
 
 def parse(document: dict[str, Any]) -> Audit:
-    readings, script_kernels, work = {}, {}, {}
+    readings, script_kernels, work = {}, {}, dict[str, WorkRecord]()
     compilers = {package: version for package, version in document["versions"].items() if package != "mpt"}
     for target, reading in document["targets"].items():
         compilers[f"the assembler for {target}"] = reading["assembler"]

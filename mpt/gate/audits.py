@@ -55,6 +55,8 @@ def compare(base: Audit, new: Audit, threshold: float = 0.0) -> Comparison:
             findings.append(_reading(partner, quantity, old, new.readings[partner].get(quantity), threshold))
         if name in old_kernels:
             was, now = old_kernels[name], new.script_kernels[partner]
+            if before["occupancy"] and not new.readings[partner]["occupancy"] and not now.tuned:
+                findings.append(Finding(f"{partner}: cannot run", Outcome.WORSE))  # whatever `--fail-on` says
             findings += _widths(partner, was, now)
             warnings += [f"{partner}: {change}" for change in differences(was.variant, now.variant)]
     for name in added:
@@ -93,9 +95,11 @@ def _renamed(base: Mapping[str, KernelRecord], new: Mapping[str, KernelRecord]) 
     """The new name of each function that has gone, if one with much the same arguments and accesses has come."""
     before, after = ({each.function: each for each in side.values()} for side in (base, new))
 
+    def words(kernel: KernelRecord) -> list[str]:
+        return [*kernel.variant, *(word for each in kernel.accesses for word in each.statement.split())]
+
     def likeness(a: KernelRecord, b: KernelRecord) -> float | None:
-        words = ([*k.variant, *(word for each in k.accesses for word in each.statement.split())] for k in (a, b))
-        ratio = SequenceMatcher(None, *words, autojunk=False).ratio()
+        ratio = SequenceMatcher(None, words(a), words(b), autojunk=False).ratio()
         return ratio if ratio >= _LEAST_LIKENESS and a.function.split()[0] == b.function.split()[0] else None
 
     gone, come = (
@@ -168,11 +172,5 @@ def _reading(name: str, quantity: str, old: float, now: float | None, threshold:
     allowed = threshold * old if quantity in _TOLERATED and not cannot_run else 0
     outcome = Outcome.WORSE if loss > allowed else Outcome.BETTER if loss < 0 else Outcome.FINE
     style = ".0%" if quantity == "occupancy" else "g"
-    return Finding(
-        label,
-        outcome,
-        f"{old:{style}}",
-        f"{now:{style}}",
-        now / old - 1 if old else None,
-        kind=_KIND_OF.get(quantity, quantity),
-    )
+    kind = _KIND_OF.get(quantity, quantity)
+    return Finding(label, outcome, f"{old:{style}}", f"{now:{style}}", now / old - 1 if old else None, kind=kind)

@@ -1,43 +1,30 @@
 """`mpt audit SCRIPT.py`: its readings of other people's kernels, and what the gate makes of them."""
 
 import copy
-import json
-import os
 import re
-import subprocess
-from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from mpt import cli
+from mpt.audit import amdgcn, sass
 from mpt.audit.occupancy import occupancy
 from mpt.audit.readings import KernelReading
-from tests.processes import fork_server
+from tests.audit.scripts import (
+    AUDITS_SCRIPTS,
+    HERE,
+    SLOW,
+    audit,
+    audit_beside_cuobjdump,
+    kernels_of,
+    misplaced,
+    work_of,
+)
 
-triton = pytest.importorskip("triton")
+pytestmark = AUDITS_SCRIPTS
 
-from mpt.audit import amdgcn, sass  # noqa: E402
-
-pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="the interpreter compiles nothing")
-
-HERE = Path(__file__).parent
 EXAMPLE = HERE.parents[1] / "examples" / "own_kernel"
-SLOW = pytest.mark.slow
 LOAD_B = "b = tl.load(b_ptr + offsets, mask=mask).to(tl.float32)"
 IMPORTS = "import torch, triton\nimport triton.language as tl\n"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def shared_server():
-    """The audit would start one without the imports that later tests need."""
-    fork_server()
-
-
-def audit(script, folder, *targets):
-    path = folder / "audit.json"
-    assert cli.main(["audit", str(script), "--target", *targets, "--json", str(path)]) == 0
-    return json.loads(path.read_text())
 
 
 def audit_example(folder, target, *edits):
@@ -52,26 +39,8 @@ def audit_example(folder, target, *edits):
     return audit(folder / "launch.py", folder, target)
 
 
-def kernels_of(document):
-    (target,) = document["targets"].values()
-    return target["kernels"]
-
-
 def line_of(path, text):
     return next(k for k, line in enumerate(path.read_text().splitlines(), 1) if text in line)
-
-
-@pytest.fixture
-def gate(tmp_path, capsys):
-    def run(base, new, *options):
-        paths = [tmp_path / "base.json", tmp_path / "new.json"]
-        for path, document in zip(paths, (base, new), strict=True):
-            path.write_text(json.dumps(document))
-        capsys.readouterr()
-        status = cli.main(["gate", *map(str, paths), *options])
-        return status, [" ".join(line.split()) for line in capsys.readouterr().out.splitlines() if "FAIL" in line]
-
-    return run
 
 
 @pytest.fixture(
@@ -136,7 +105,40 @@ def test_kernels_are_paired_by_what_they_were_compiled_for(base, gate):
     assert gate(edited(base, a=small), edited(base, b=large, c=small)) == (0, [])
     assert "registers 16 64" in gate(edited(base, a=small), edited(base, a=large))[1][0]
     assert "b - - - FAIL: vanished" in gate(edited(base, a=small, b=large), edited(base, b=small))[1][0]
-    assert "vanished" in gate(edited(base, a=small), edited(base, a=small | {"function": "other"}))[1][0]
+
+
+def test_a_renamed_kernel_is_compared_with_its_old_self(base, gate):
+    renamed, before = {"function": "other"}, edited(base, a={"registers": 16})
+    assert gate(before, edited(base, b=renamed | {"registers": 16})) == (0, [])
+    assert "registers 16 64" in gate(before, edited(base, b=renamed | {"registers": 64}))[1][0]
+    assert "vanished" in gate(before, edited(base, b=renamed | {"accesses": []}))[1][0]  # it is another kernel
+
+
+def test_a_released_audit_is_compared_on_what_it_has(base, gate):
+    released = copy.deepcopy(base)
+    (reading,) = released["targets"].values()
+    del reading["work"], reading["kernels"]["swiglu_kernel"]["atomics"], reading["kernels"]["swiglu_kernel"]["tuned"]
+    assert gate(released, base) == gate(base, released) == (0, [])
+    assert "spill bytes 0 8" in gate(released, edited(base, a={"spill_bytes": 8}), "--fail-on", "clear")[1][0]
+
+
+def test_fail_on_chooses_among_the_readings(base, gate):
+    worse = edited(base, a={"registers": 255, "spill_bytes": 8})
+    counts = {
+        kinds: len(gate(base, worse, "--fail-on", *kinds.split())[1])
+        for kinds in ("width", "clear", "registers spills")
+    }
+    assert counts == {"width": 0, "clear": 1, "registers spills": 2}
+
+
+def test_a_second_audit_compiles_nothing(base, target, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    written = set()
+    for folder, compiled in (("first", 1), ("second", 0)):
+        assert audit_example(tmp_path / folder, target) == base
+        assert f"Compiled {compiled} of 1 kernels" in capsys.readouterr().out
+        written |= {path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/*.ttir")}
+    assert len(written) == 1
 
 
 @pytest.mark.parametrize(
@@ -148,8 +150,9 @@ def test_the_threshold_applies_to_resources(base, gate, quantity, worse):
     assert [gate(before, after)[0], gate(before, after, "--threshold", "11%")[0], gate(after, before)[0]] == [1, 0, 0]
 
 
-def test_no_threshold_excuses_a_kernel_that_cannot_run(base, gate):
-    assert gate(edited(base, a={}), edited(base, a={"occupancy": 0}), "--threshold", "100%")[0] == 1
+@pytest.mark.parametrize("options", [("--threshold", "100%"), ("--fail-on", "spills")])
+def test_no_option_excuses_a_kernel_that_cannot_run(base, gate, options):
+    assert gate(edited(base, a={}), edited(base, a={"occupancy": 0}), *options)[0] == 1
 
 
 def test_a_scalar_load_neither_hides_a_narrowed_one_nor_is_taken_for_one(base, gate):
@@ -203,36 +206,6 @@ def test_every_way_to_global_memory_is_read(instruction, expected):
     assert [(each.access, each.bits) for each in code.instructions] == [expected]
 
 
-def misplaced(kernels):
-    accesses = [each for kernel in kernels.values() for each in kernel["accesses"]]
-    return [each for each in accesses if f"tl.{each['kind']}(" not in each["statement"]]
-
-
-def audit_beside_cuobjdump(script, folder, target):
-    """The kernels, once their registers and widths have been found equal to what cuobjdump prints for the cubins."""
-    (folder / "keep.py").write_text(
-        f"import os, runpy\nos.environ['TRITON_CACHE_DIR'] = {str(folder)!r}\n"
-        f"runpy.run_path({str(script)!r}, run_name='__main__')"
-    )
-    kernels = kernels_of(audit(folder / "keep.py", folder, target))
-    tools, theirs, ours = triton.knobs.nvidia, [], []
-    environment = {**os.environ, "NVDISASM_PATH": str(Path(tools.nvdisasm.path).parent)}
-    for cubin in folder.glob("*/*.cubin"):
-        text = subprocess.check_output([tools.cuobjdump.path, "-res-usage", "-sass", cubin], env=environment, text=True)
-        widths = Counter()
-        for name, modifiers in re.findall(r"\b(LDG|LDGSTS|STG)(\.\S+)", text):
-            bits = re.search(r"\.[US]?(8|16|64|128|256)\b", modifiers)
-            widths["store" if name == "STG" else "load", int(bits[1]) if bits else 32] += 1
-        theirs.append((cubin.stem, int(re.search(r"REG:(\d+)", text)[1]), sorted(widths.items())))
-    for kernel in kernels.values():
-        widths = Counter()
-        for each in kernel["accesses"]:
-            widths[each["kind"], each["bits"]] += each["count"]
-        ours.append((kernel["function"], kernel["registers"], sorted(widths.items())))
-    assert sorted(ours) == sorted(theirs)
-    return kernels
-
-
 @pytest.mark.parametrize("name", ["sm_90", pytest.param("sm_80", marks=SLOW), pytest.param("sm_100", marks=SLOW)])
 def test_every_configuration_of_a_matrix_product_is_read(name, tmp_path, capsys):
     kernels = audit_beside_cuobjdump(HERE / "matmul.py", tmp_path, name)
@@ -248,42 +221,22 @@ def test_every_configuration_of_a_matrix_product_is_read(name, tmp_path, capsys)
     assert re.search(rf"matmul.py:{line_of(HERE / 'matmul.py', 'a = tl.load')} +load +4 x 128 +a = tl.load", report)
 
 
-@SLOW
-def test_liger_kernels_are_read(target, tmp_path):
-    pytest.importorskip("liger_kernel")
-    script = HERE / "liger.py"
-    if target == "gfx942":
-        kernels = kernels_of(audit(script, tmp_path, target))
-    else:
-        kernels = audit_beside_cuobjdump(script, tmp_path, target)
-    assert len(kernels) >= 9
-    assert not misplaced(kernels)
-
-    def widest(name):
-        return max(each["bits"] for each in kernels[name]["accesses"] if each["kind"] == "store")
-
-    assert widest("_rms_norm_forward_kernel") == widest("_swiglu_backward_kernel") == 128
-    assert widest("liger_cross_entropy_kernel") < 128
-
-
 KERNEL = f"{IMPORTS}@triton.jit\ndef fill(p):\n    tl.store(p, 1)\n"
 
 
 @pytest.mark.parametrize(
     ("source", "messages"),
     [
-        ("x = 1\n1 / 0", ["failed on gfx942", 'script.py", line 2', "ZeroDivisionError"]),
+        ("x = 1\n1 / 0", ["on gfx942", "failed", 'script.py", line 2', "ZeroDivisionError"]),
         ("def (", ["SyntaxError"]),
         ("raise SystemExit(3)", ["sys.exit(3)"]),
         ("import os; os._exit(0)", ["crashed"]),
         (f"{KERNEL}raise SystemExit(0)", ["launched no Triton kernel"]),
-        (f"{IMPORTS}torch.ones(4, device='cuda')", ["asks for CUDA tensors", "on the CPU"]),
-        (f"{IMPORTS}assert torch.ones(4).is_cuda", ["asks for CUDA tensors"]),
-        (f"{IMPORTS}import triton.testing\ntriton.testing.do_bench(print)", ["or a GPU"]),
+        (f"{IMPORTS}torch.cuda.CUDAGraph().capture_begin()", ["no stand-in"]),
         (f"{KERNEL}fill[1,](1.0)", ["does not compile", "tl.store(p, 1)"]),
-        (f"{KERNEL}fill[1,](x := torch.zeros(1))\nassert x == 1", ["are not executed"]),
+        (f"{KERNEL}fill[1,](x := torch.ones(1).cuda())\n1 / x.sum().item()", ["are not executed"]),
     ],
-    ids=["error", "syntax", "exit", "crash", "no-launch", "cuda", "is-cuda", "do-bench", "bad-kernel", "uses-output"],
+    ids=["error", "syntax", "exit", "crash", "no-launch", "cuda-graph", "bad-kernel", "uses-output"],
 )
 def test_a_script_that_cannot_be_audited_gets_status_2_and_the_cause(source, messages, tmp_path, capsys):
     (script := tmp_path / "script.py").write_text(source)
@@ -292,6 +245,25 @@ def test_a_script_that_cannot_be_audited_gets_status_2_and_the_cause(source, mes
     assert [message for message in messages if message not in error] == []
     assert "runpy" not in error
     assert not (tmp_path / "audit.json").exists()
+
+
+def test_a_script_on_cpu_tensors_gets_its_arguments_and_may_fail_its_comparison(tmp_path, capsys):
+    source = "import sys\nfill[int(sys.argv[1]),](x := torch.zeros(1))\nassert x + 0 == 1, 'differs'"
+    (script := tmp_path / "script.py").write_text(KERNEL + source)
+    work = work_of(audit(script, tmp_path, "gfx942", "--", "7"))["script"]
+    assert (work["kernels"]["fill"]["grids"], work["operators"]["add"]["count"]) == ([[7, 1, 1]], 1)
+    assert (
+        "Stopped early, so the rest was not seen:\n  script: at script.py:8, AssertionError: differs"
+        in capsys.readouterr().out
+    )
+
+
+def test_only_the_chosen_kernels_are_compiled(tmp_path, capsys):
+    broken = "@triton.jit\ndef broken(p):\n    tl.static_assert(False)\n"
+    (script := tmp_path / "script.py").write_text(f"{KERNEL}{broken}for f in (broken, fill): f[1,](torch.zeros(1))")
+    assert list(kernels_of(audit(script, tmp_path, "gfx942", "--kernel", "f*l"))) == ["fill"]
+    assert cli.main(["audit", str(script), "--target", "gfx942", "--kernel", "other"]) == 2
+    assert "It launched broken, fill" in capsys.readouterr().err
 
 
 def test_wrong_arguments_beside_a_script_are_named(tmp_path, capsys):
