@@ -203,7 +203,7 @@ def plan(rehearsal: bool, scratch: Path) -> list[Stage]:
         bench("gpt2-small"),
         bench("gpt2-medium"),
         replace(bench("8x16777216", "startup", read_startup), name="first step"),
-        modes("host and recipes", 40, "host", "in-backward", "muon", "tiny-layers"),
+        modes("host and recipes", 40, "host", "in-backward", "accumulate", "muon", "tiny-layers"),
         modes("optimizers", 40, "adafactor", "schedule-free", "prodigy"),
         modes("formats", 55, "bf16", "fp16", "fp32"),
     ]

@@ -1,8 +1,9 @@
 """Times what `mpt bench` leaves out, on a GPU if there is one: `python -m tools.time_modes`.
 
 The tables are AdamW in every format of master and moments, for each dtype of the weights; the host's time for a step;
-`in_backward()`; Muon; Adafactor, schedule-free AdamW and Prodigy; and what DTensors and `in_backward()` cost the host
-on many tiny layers. The contenders of one table are checked against each other and timed in turn.
+`in_backward()`; `accumulate()`; Muon; Adafactor, schedule-free AdamW and Prodigy; and what DTensors and `in_backward()`
+cost the host on many tiny layers. The contenders of one table are timed in turn, and optimizers are first checked
+against each other.
 """
 
 import argparse
@@ -104,6 +105,23 @@ def in_backward(problem: Problem, repeats: int) -> list[Result]:
     return timed(problem, trials, repeats)
 
 
+def accumulate(problem: Problem, repeats: int) -> list[Result]:
+    """A micro-batch that is not the first, beside the bandwidth. Its gradients are kept, so no freeing is timed."""
+    recipe, grads = Ours(problem, mpt.AdamW), problem.gradients()
+    sums = [grad.float() for grad in grads]
+
+    def hand_over() -> None:
+        for weight, grad in zip(recipe.weights, grads, strict=True):
+            weight.grad = grad
+        cases.settle(problem.device)
+
+    moved = (2 + 4 + 4) * problem.workload.parameters
+    runs = {"mpt": recipe.optimizer.accumulate, "torch": lambda: torch._foreach_add_(sums, grads)}
+    trials = {("accumulate", name): timing.Trial(hand_over, run, moved) for name, run in runs.items()}
+    trials["accumulate", "mpt"].once()
+    return timed(problem, trials | (bandwidth.row(problem.device) if bandwidth.applies(problem) else {}), repeats)
+
+
 def muon(problem: Problem, repeats: int) -> list[Result]:
     shapes = tuple(filter(is_hidden_matrix, problem.workload.shapes))
     problem = replace(problem, workload=Workload(f"{problem.workload.name}-matrices", shapes))
@@ -188,6 +206,7 @@ TABLES: dict[str, Callable[[Problem, int], list[Result]]] = {
     **{dtype: partial(formats, dtype) for dtype in MASTERS},
     "host": host,
     "in-backward": in_backward,
+    "accumulate": accumulate,
     "muon": muon,
     **{name: partial(beside_stock, name) for name in ("adafactor", "schedule-free", "prodigy")},
     "tiny-layers": tiny_layers,

@@ -38,12 +38,13 @@ def test_every_format_is_timed_with_its_own_bytes(run, capsys):
     assert capsys.readouterr().out == ""  # a rehearsal keeps the output
 
 
-def test_the_host_in_backward_and_muon_are_timed_beside_their_peers(run):
-    status, record = run("host", "in-backward", "muon")
+def test_the_host_in_backward_accumulate_and_muon_are_timed_beside_their_peers(run):
+    status, record = run("host", "in-backward", "accumulate", "muon")
     assert status == 0
     assert [timing["name"] for timing in record["timings"] if timing["seconds"] > 0] == [
         *(f"host-{case} bf16 {recipe}" for case in ("step", "moving-grads") for recipe in ("mpt", "stock")),
         *(f"backward bf16 {recipe}" for recipe in ("backward-alone", "mpt-step", "mpt-in-backward")),
+        *(f"accumulate bf16 {recipe}" for recipe in ("mpt", "torch")),
         *(f"muon bf16 {recipe}" for recipe in ("mpt", "stock")),
     ]
 
