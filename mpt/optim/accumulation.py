@@ -34,7 +34,7 @@ class Sums:
         self._replicated: list[tuple[torch.Tensor, list[ParamRef], torch.Tensor]] = []
         # The ids of the parameters that have been reached since the last step. Only their sums mean anything.
         self._reached: set[int] = set()
-        self._is_closed = [False]  # once they have been averaged, or a scaler has unscaled them
+        self._closed: set[int] = set()  # those whose sums have been handed out: averaged, and perhaps unscaled
 
     @property
     def are_used(self) -> bool:
@@ -43,7 +43,11 @@ class Sums:
 
     def wait_out_priming(self) -> bool:
         """A distributed checkpoint makes the state by a step on zeros and a `zero_grad()`. Those leave the sums."""
-        return bool(self._reached) and frameworks.is_distributed_checkpoint_calling()
+        return self.are_used and frameworks.is_distributed_checkpoint_calling()
+
+    def is_closed(self, param: torch.Tensor) -> bool:
+        """Whether `close` has given a sum for it, which has not been cleared since."""
+        return id(param) in self._closed
 
     def _make_room(self, refs: Sequence[ParamRef]) -> None:
         """For all that may get a gradient, so that replicas agree on the buffers. What has been summed moves along."""
@@ -67,10 +71,11 @@ class Sums:
     def add(self, refs: Sequence[ParamRef]) -> None:
         """Adds each `.grad` and frees it, all or none. The first is copied, so no pass has to clear the sums."""
         given = [ref for ref in refs if ref.param.grad is not None]
-        if given and self._is_closed[0]:
+        if given and self._closed:
             raise RuntimeError(
-                f"{given[0].name} got a gradient after the sums of accumulate() were unscaled or averaged; "
-                "finish all backward passes before unscale_() and step(), or begin anew with zero_grad()"
+                f"{given[0].name} got a gradient after the sums of accumulate() or replica_group were unscaled or "
+                "read; finish all backward passes before unscale_() and step(), or begin anew with the optimizer's "
+                "zero_grad(), since the model's leaves the sums"
             )
         self._make_room(refs)
         calls = []
@@ -87,8 +92,8 @@ class Sums:
     def close(self, refs: Sequence[ParamRef]) -> list[torch.Tensor | None]:
         """The step's gradient for each. The first call is a collective, if there are replicas."""
         self.add(refs)
-        if not self._is_closed[0]:
-            run_uninterrupted(self._average, partial(self._is_closed.__setitem__, 0, True))
+        if not self._closed:
+            run_uninterrupted(self._average, partial(self._closed.update, self._reached))
         return [self._views[id(ref.param)] if id(ref.param) in self._reached else None for ref in refs]
 
     def stand_ins(self, refs: Sequence[ParamRef]) -> list[ParamRef]:
@@ -112,7 +117,18 @@ class Sums:
                 self._reached.update(id(r.param) for r, flag in zip(members, flags.tolist(), strict=True) if flag)
 
     def clearing(self) -> Launch:
-        return Launch(ASSIGNMENT, (self._reached.clear, partial(self._is_closed.__setitem__, 0, False)), native=True)
+        return Launch(ASSIGNMENT, (self._reached.clear, self._closed.clear), native=True)
+
+    def clear(self) -> None:
+        if not self.wait_out_priming():
+            self.clearing().run()
+
+    def clear_one(self, param: torch.Tensor, set_to_none: bool) -> None:
+        self._closed.discard(id(param))
+        if set_to_none:
+            self._reached.discard(id(param))
+        elif id(param) in self._reached:
+            self._views[id(param)].zero_()
 
 
 def _gradient_name(refs: Sequence[ParamRef], index: int) -> str:

@@ -163,14 +163,13 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Also drops the sums of `accumulate()`."""
-        if not self._stepper.sums.wait_out_priming():
-            self._stepper.sums.clearing().run()
+        self._stepper.sums.clear()
         super().zero_grad(set_to_none)
 
     def _parameters(self) -> ParamList:
         return self._stepper.parameters(self.param_groups, self._read(self.param_groups)[0], self._fused_state())
 
-    def _step(self, grad_norm: torch.Tensor | None = None) -> None:
+    def _step(self, grad_norm: torch.Tensor | None = None, keeps_sums: bool = False) -> None:
         check_not_tracing()
         self._swap.before_update()
         stepper, state = self._stepper, self._fused_state()
@@ -180,7 +179,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         has_limit = self._max_grad_norm is not None or self._skip_grad_norm is not None
         measures = grad_norm is None and (step.on_nonfinite == OnNonfinite.SKIP or has_limit)
         params = stepper.parameters(self.param_groups, specs, state)
-        call = stepper.step(params, self.param_groups, state, Settings(step, groups), measures)
+        call = stepper.step(params, self.param_groups, state, Settings(step, groups), measures, keeps_sums)
         if not call.plan.is_capturing():
             self._warn_if_stuck()
 

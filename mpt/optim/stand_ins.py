@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from mpt.engine.distributed import shards
+from mpt.optim import frameworks
 from mpt.optim.groups import Group
 from mpt.optim.state.tensors import States
 
@@ -95,6 +96,16 @@ class StandIns:
             ours.update({key: value for key, value in theirs.items() if key != "params"})
         self._synced = [dict(group) for group in groups]
 
+    def refuse_backward(self) -> None:
+        """A backward pass that the inner optimizer starts gives gradients to the parameters, and none to the leaves."""
+        for param in self.leaves:
+            if param.requires_grad and param.is_leaf:
+                frameworks.post_accumulate_grad_hooks(param)[self] = _refuse_gradient
+
+    def allow_backward(self) -> None:
+        for param in self.leaves:
+            (param._post_accumulate_grad_hooks or {}).pop(self, None)
+
     # Gradients on demand
 
     def on_first_grad_access(self, callback: Callable[[], object]) -> None:
@@ -133,6 +144,13 @@ def _with_grad_trap(kind: type) -> Any:
         leaf.grad = grad
 
     return type(kind.__name__, (kind,), {"__slots__": (), "grad": property(read, write)})
+
+
+def _refuse_gradient(param: torch.Tensor) -> None:
+    raise RuntimeError(
+        "the optimizer within a MasterOptimizer has run a backward pass by itself, as GSAM does after set_closure(), "
+        "and those gradients do not reach the masters; pass that function as step(closure)"
+    )
 
 
 def listed(params: Iterable[Any]) -> list[Any]:

@@ -50,7 +50,6 @@ class Stepper:
         self.shard_group, self.status = shard_group, status or StepStatus({}, {})
         self.replica_group = frameworks.checked_group(replica_group, "replica_group")
         self.inputs, self.sums = _NO_INPUTS, Sums(replica_group)
-        self.summed: set[int] = set()  # the ids of the parameters whose gradient in the last step was a sum
         # Gives positions, and the norms that the last step found there.
         self.last_norms: Callable[[], tuple[torch.Tensor, torch.Tensor]] | None = None
         self._params: ParamList | None = None
@@ -88,16 +87,21 @@ class Stepper:
         return call
 
     def step(
-        self, params: ParamList, groups: list[Group], state: States, settings: Settings, measures: bool
+        self,
+        params: ParamList,
+        groups: list[Group],
+        state: States,
+        settings: Settings,
+        measures: bool,
+        keeps_sums: bool = False,
     ) -> PreparedCall:
         """On all parameters."""
         grads, record, ending = self.inputs.grads, self.inputs.record, []
         if self.sums.are_used and not self.sums.wait_out_priming():
             if grads is not None:
                 raise ValueError("a context takes its gradients as they are; leave replica_group out, and average them")
-            grads, ending = self.sums.close(params.refs), [self.sums.clearing()]
+            grads, ending = self.sums.close(params.refs), [] if keeps_sums else [self.sums.clearing()]
         grads = params.grads() if grads is None else grads
-        self.summed = {id(p) for p, g in zip(params.tensors, grads, strict=True) if g is not None} if ending else set()
         call = self.prepare(params, None, grads, state, settings, measures)
         if call.plan.joint:
             _share_globals(call.plan.joint.globals, groups)

@@ -5,7 +5,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -34,6 +34,17 @@ _FUSED_ONLY = {"ema_decay", "master", "state_dtype", "clip_value", "adaptive_cli
 
 class _Skipped(BaseException):
     """Leaves the inner optimizer's step before it has changed a weight."""
+
+
+class _Fingerprint(NamedTuple):
+    """Of a tensor. The norm shows an edit through `.data`, which no version counter does."""
+
+    norm: float
+    version: int
+    address: int | None
+
+
+_Fingerprints = dict[torch.Tensor, _Fingerprint]  # by parameter
 
 
 class MasterOptimizer(FusedOptimizer):
@@ -165,8 +176,11 @@ class MasterOptimizer(FusedOptimizer):
                 if is_missing or not self._rounds_to_weight(ref):
                     masters.set([(ref, masters.get(ref))])
 
-    def _write_weights(self) -> None:
-        """A weight that lagged behind its master would count as written by the user, and undo the update."""
+    def _write_weights(self) -> bool:
+        """A weight that lagged behind its master would count as written by the user, and undo the update.
+
+        Returns whether any master may have moved.
+        """
         written = []
         for ref in param_refs(self.param_groups):
             leaf, master = self._stand_ins.leaves[ref.param], self._master(ref.param)
@@ -180,6 +194,7 @@ class MasterOptimizer(FusedOptimizer):
             weights = Operand([ref.weight for ref, _ in narrow], lambda k: narrow[k][0].name)
             operations.copy(weights, Operand([shards.local(master) for _, master in narrow], weights.name)).run()
         torch.autograd.graph.increment_version([ref.param for ref, _ in written])
+        return bool(written)
 
     # Running the inner optimizer
 
@@ -195,10 +210,12 @@ class MasterOptimizer(FusedOptimizer):
         self._attach()
         self._shown.hide(self.state)
         self._stand_ins.push(self.param_groups, self.state, self._inner)
+        self._stand_ins.refuse_backward()
         self._is_inside = True
 
     def _leave(self) -> None:
         """Takes them back."""
+        self._stand_ins.allow_backward()
         self._stand_ins.cancel_callback()
         self._take_back_gradients()
         self._stand_ins.pull(self.param_groups, self.state, self._inner)
@@ -280,9 +297,26 @@ class MasterOptimizer(FusedOptimizer):
     @torch._disable_dynamo
     def _call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Gradients are widened only if it looks at them, as SAM's `first_step` does and `eval` does not."""
+        if self._is_inside:  # from a hook of the inner optimizer, which has the gradients of the call around it
+            return method(*args, **kwargs)
+        masters: _Fingerprints = {}
+        grads: _Fingerprints = {}
+
+        def widen() -> None:
+            self._write_weights()
+            self._widen()
+            masters.update(self._master_fingerprints())
+            grads.update(self._gradient_fingerprints())
+
         with self._through_inner(writes=True):
-            self._stand_ins.on_first_grad_access(self._widen)
+            self._stand_ins.on_first_grad_access(widen)
             result = method(*args, **kwargs)
+            is_edited = any(found != grads.get(param) for param, found in self._pass_on_zeros().items())
+            if is_edited and masters == self._master_fingerprints():
+                raise RuntimeError(
+                    f"{method.__name__}() edits gradients for a later step, but MasterOptimizer gives each call fresh "
+                    "fp32 copies, so the edit would be lost; edit the model's gradients, or clip with max_grad_norm"
+                )
         return self._block(result) if isinstance(result, contextlib.ContextDecorator) else result
 
     @contextlib.contextmanager
@@ -296,22 +330,24 @@ class MasterOptimizer(FusedOptimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         if type(self._inner).zero_grad is not torch.optim.Optimizer.zero_grad:
-            self._call(self._inner.zero_grad, *(() if set_to_none else (False,)))
+            with self._through_inner(writes=True):  # not `_call`, which would measure the gradients that are gone
+                type(self._inner).zero_grad(self._inner, *(() if set_to_none else (False,)))
 
     # Gradients
 
     def _stepped(self) -> list[ParamRef]:
         """The parameters for which `_step` has just widened a gradient."""
-        summed = self._stepper.summed
-        return [ref for ref in param_refs(self.param_groups) if ref.param.grad is not None or id(ref.param) in summed]
+        is_summed = self._stepper.sums.is_closed
+        return [ref for ref in param_refs(self.param_groups) if ref.param.grad is not None or is_summed(ref.param)]
 
-    def _widen(self, grad_norm: torch.Tensor | None = None, is_written: bool = False) -> bool:
-        """Leaves fp32 gradients on the stand-ins, unless the step is to be skipped."""
+    def _widen(self, grad_norm: torch.Tensor | None = None) -> bool:
+        """Leaves fp32 gradients on the stand-ins, unless the step is to be skipped. Sums stay, as `.grad` does.
+
+        Write the weights first if masters have moved, or the stepper takes those for stale ones.
+        """
         self._take_back_gradients()
-        if self._is_inside and not is_written:  # or the stepper would take the masters that have moved for stale ones
-            self._write_weights()
         self._refuse_sparse_gradients()
-        self._step(grad_norm)
+        self._step(grad_norm, keeps_sums=True)
         self._attach()
         if self._stepper.status.has_norm and self.step_skipped.item():
             return False
@@ -329,6 +365,23 @@ class MasterOptimizer(FusedOptimizer):
                 "parameter in fp32 with an optimizer of its own, or set sparse=False and wrap a dense optimizer"
             )
 
+    def _master_fingerprints(self) -> _Fingerprints:
+        return _fingerprints({param: leaf for param, leaf in self._stand_ins.leaves.items() if param.requires_grad})
+
+    def _gradient_fingerprints(self) -> _Fingerprints:
+        self._stand_ins.cancel_callback()
+        return _fingerprints({p: leaf.grad for p, leaf in self._stand_ins.leaves.items() if leaf.grad is not None})
+
+    def _pass_on_zeros(self) -> _Fingerprints:
+        """A gradient that the inner optimizer has zeroed in place is zeroed in the model too. Returns the others."""
+        found = self._gradient_fingerprints()
+        for param in [param for param, each in found.items() if each.norm == 0]:
+            del found[param]
+            self._stepper.sums.clear_one(param, set_to_none=False)
+            if param.grad is not None:
+                param.grad.detach().zero_()
+        return found
+
     def _take_back_gradients(self) -> None:
         """Some optimizers keep `p.grad` itself, which the next step must not overwrite."""
         while self._lent:
@@ -336,6 +389,7 @@ class MasterOptimizer(FusedOptimizer):
             leaf, grad = self._stand_ins.leaves[param], self._widened[param]["grad"]
             if leaf.grad is None:  # cleared by the inner optimizer
                 param.grad = None
+                self._stepper.sums.clear_one(param, set_to_none=True)
             leaf.grad = None
             if _users(grad) <= users:
                 continue
@@ -353,12 +407,14 @@ class MasterOptimizer(FusedOptimizer):
         """As `Optimizer.step`, but it waits for the device to learn whether to run the inner optimizer."""
         self = self._unwrapped()
         if closure is not None and _schedules_closure(self._inner):
-            return self._step_with_closure(closure, grad_norm, kwargs)
+            loss = self._step_with_closure(closure, grad_norm, kwargs)
+            self._stepper.sums.clear()
+            return loss
         results = []
         if closure is not None:
             with torch.enable_grad():
                 results.append(closure())
-        run_uninterrupted(lambda: results.append(self._step_once(grad_norm, kwargs)))
+        run_uninterrupted(lambda: results.append(self._step_once(grad_norm, kwargs)), self._stepper.sums.clear)
         return results[0]
 
     def _step_once(self, grad_norm: torch.Tensor | None, kwargs: dict[str, Any]) -> Any:
@@ -391,16 +447,17 @@ class MasterOptimizer(FusedOptimizer):
             raise several
         loss, has_widened, has_moved = None, False, False
 
-        def note_moves() -> None:
+        def write_weights() -> None:
             nonlocal has_moved
-            has_moved |= any(self._stand_ins.leaves[p]._version != seen for p, seen in self._versions.items())
+            has_moved |= self._write_weights()
 
-        def widen(is_written: bool = False) -> None:
+        def widen() -> None:
             nonlocal has_widened
             if has_widened and grad_norm is not None:
                 raise several
-            note_moves()
-            is_usable = self._widen(grad_norm, is_written)
+            is_usable = self._widen(grad_norm)
+            self._refresh_masters()  # The closure may have written weights that it gave no gradient.
+            self._attach()
             if not is_usable and needs_closure:
                 raise RuntimeError(
                     f"{name} evaluates the closure within its step, which cannot be skipped, and the "
@@ -410,19 +467,23 @@ class MasterOptimizer(FusedOptimizer):
                 raise _Skipped
             has_widened = True  # From here on it runs to its end, if need be without gradients, to undo its moves.
 
+        def widen_before_closure() -> None:
+            write_weights()
+            widen()
+
         def evaluate(*args: Any, **keywords: Any) -> Any:
             nonlocal loss
-            note_moves()
-            self._write_weights()
+            write_weights()
+            self._pass_on_zeros()
             self._leave()  # so that the closure finds the groups and the state as it would between steps
             with torch.enable_grad():
                 loss = closure(*args, **keywords)
             self._enter()
-            widen(is_written=True)
+            widen()
             return loss
 
         with contextlib.suppress(_Skipped), self._through_inner(writes=True):
-            self._stand_ins.on_first_grad_access(widen)
+            self._stand_ins.on_first_grad_access(widen_before_closure)
             return self._step_inner(closure=evaluate, **kwargs)
         return loss
 
@@ -517,6 +578,14 @@ class MasterOptimizer(FusedOptimizer):
 def _address(value: Any) -> int | None:
     local = shards.local(value)
     return local.data_ptr() if isinstance(local, torch.Tensor) and local.layout == torch.strided else None
+
+
+def _fingerprints(tensors: dict[torch.Tensor, torch.Tensor]) -> _Fingerprints:
+    """Waits for the device."""
+    found = Operand([tensor.detach() for tensor in tensors.values()], lambda _: "a tensor of the inner optimizer")
+    norms = operations.norms(found, 2.0).nan_to_num(-1.0).tolist() if tensors else []  # NaN would equal nothing
+    pairs = zip(tensors.items(), norms, strict=True)
+    return {param: _Fingerprint(norm, tensor._version, _address(tensor)) for (param, tensor), norm in pairs}
 
 
 def _users(tensor: torch.Tensor) -> int:

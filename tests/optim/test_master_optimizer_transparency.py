@@ -245,3 +245,146 @@ def test_transformers_schedule_reads_adafactors_learning_rate():
     ours, theirs = AdafactorSchedule(opt), AdafactorSchedule(reference)
     train_both(opt, reference, 0)
     assert ours.get_lr() == theirs.get_lr() != [0.0]
+
+
+class Curious(SGD):
+    """Of another library: it calls the closure itself, and has methods that look at the gradients."""
+
+    def step(self, closure=None):
+        loss = closure and closure()
+        super().step()
+        return loss
+
+    def zero_grad(self, set_to_none=True):
+        super().zero_grad(set_to_none)
+
+    def largest(self):
+        return max(p.grad.max().item() for p in parameters_of(self))
+
+    def halve(self):
+        for p in parameters_of(self):
+            p.grad.data.mul_(0.5)
+
+    def guess(self):
+        for p in parameters_of(self):
+            p.grad = torch.ones_like(p)
+
+
+def test_a_method_that_reads_the_sums_leaves_them_for_the_step():
+    opt = mpt.MasterOptimizer(Curious, [p := parameter([1.0], "cpu", BF16, grad=0.25)], lr=1.0)
+    opt.accumulate()
+    assert opt.largest() == 0.25
+    opt.step(), opt.step()
+    assert p.item() == 0.75
+
+
+def test_sam_takes_each_of_its_gradients_from_sums():
+    p, opt, backward = sam_at_one()
+    p.grad = None
+    for half in (opt.first_step, opt.second_step):
+        for _ in range(2):
+            backward(0.5)
+            opt.accumulate()
+        half()
+    assert opt.master_weights(p).item() == pytest.approx(0.85)
+
+
+@pytest.mark.parametrize(("method", "grad"), [("halve", 0.25), ("guess", None)])
+def test_a_method_that_only_edits_the_gradients_is_refused(method, grad):
+    opt = mpt.MasterOptimizer(Curious, [parameter([1.0], "cpu", BF16, grad=grad)], lr=1.0)
+    with pytest.raises(RuntimeError, match=rf"{method}\(\) edits gradients"):
+        getattr(opt, method)()
+
+
+def test_its_own_zero_grad_leaves_the_record_of_the_last_step():
+    opt = mpt.MasterOptimizer(Curious, [parameter([1.0], "cpu", BF16, grad=INF)], lr=1.0)
+    opt.step()
+    opt.zero_grad()
+    assert (opt.step_skipped.item(), opt.grad_norm.item()) == (True, INF)
+
+
+@pytest.mark.parametrize("grad", [0.25, INF])
+def test_weights_that_the_closure_writes_stay_written(grad):
+    used, unused = (parameter([1.0], "cpu", BF16) for _ in "ab")
+    opt = mpt.MasterOptimizer(Curious, [used, unused], lr=1.0)
+
+    def closure():
+        used.data.fill_(3.0), unused.data.fill_(5.0)
+        used.grad = torch.full_like(used, grad)
+
+    opt.step(closure)
+    assert (used.item(), unused.item()) == (3.0 if grad == INF else 2.75, 5.0)
+
+
+def test_a_closure_that_only_measures_the_loss_leaves_the_sums():
+    class Probing(SGD):
+        def step(self, closure):
+            closure(), closure(backward=False)
+            super().step()
+
+    opt = mpt.MasterOptimizer(Probing, [p := parameter([1.0], "cpu", BF16)], lr=1.0)
+    opt.step(lambda backward=True: backward and ((p / 4).sum().backward(), opt.accumulate()))
+    p.grad = torch.full_like(p, 0.5)
+    opt.step(lambda backward=True: None)
+    assert p.item() == 0.25
+
+
+def test_sums_that_a_method_has_read_take_no_more_gradients():
+    _, opt, backward = sam_at_one()
+    opt.accumulate()
+    opt.second_step()
+    backward()
+    with pytest.raises(RuntimeError, match="the optimizer's zero_grad"):
+        opt.accumulate()
+
+
+@pytest.mark.parametrize("summed", [False, True])
+@pytest.mark.parametrize("by_closure", [False, True])
+@cases("clear", {"zeros": lambda p: p.grad.data.zero_(), "none": lambda p: setattr(p, "grad", None)})
+def test_gradients_that_the_inner_optimizer_clears_by_hand_are_cleared(clear, by_closure, summed):
+    class ByHand(Sam):
+        def first_step(self):
+            (p,) = parameters_of(self)
+            self.state[p]["old"] = p.data.clone()
+            p.data.add_(self.rho * p.grad.sign())
+            clear(p)
+
+    opt = mpt.MasterOptimizer(ByHand, [p := parameter([1.0], "cpu", BF16)], lr=0.1)
+
+    def closure():
+        (p.square() / 2).sum().backward()
+        return summed and opt.accumulate()
+
+    closure()
+    opt.step(closure) if by_closure else (opt.first_step(), closure(), opt.second_step())
+    assert opt.master_weights(p).item() == pytest.approx(0.85)
+
+
+def test_a_skipped_step_goes_on_to_undo_a_move_through_data():
+    class Ahead(SGD):
+        def step(self, closure=None):
+            parameters_of(self)[0].data.add_(1)
+            closure()
+            parameters_of(self)[0].data.sub_(1)
+            super().step()
+
+    opt = mpt.MasterOptimizer(Ahead, [p := parameter([1.0], "cpu", BF16, grad=INF)], lr=1.0)
+    opt.step(lambda: None)
+    assert (p.item(), opt.skipped_steps) == (1, 1)
+
+
+def test_a_backward_pass_that_is_not_the_closures_is_refused():
+    class Storing(SGD):
+        def step(self, closure=None):
+            (closure or backward)()
+            super().step()
+
+    def backward():
+        (p / 4).sum().backward()
+
+    opt = mpt.MasterOptimizer(Storing, [p := parameter([1.0], "cpu", BF16)], lr=1.0)
+    with pytest.raises(RuntimeError, match=r"pass that function as step\(closure\)"):
+        opt.step()
+    opt.zero_grad()
+    opt.step(backward)
+    assert p.item() == 0.75
