@@ -58,10 +58,10 @@ class LossScaler(torch.amp.GradScaler):
         dynamic: bool = True,
     ) -> None:
         # torch's scaler is a base only for `isinstance`: every public method is replaced.
-        self._enabled = text.as_flag(enabled, "enabled")
+        self._enabled, dynamic = text.as_flag(enabled, "enabled"), text.as_flag(dynamic, "dynamic")
         self._device = "cpu" if device is None else torch.device(device).type
         self._schedule = Schedule(
-            growth_factor, backoff_factor, growth_interval, min_scale, max_scale, hysteresis, bool(dynamic)
+            growth_factor, backoff_factor, growth_interval, min_scale, max_scale, hysteresis, dynamic
         )
         self._init_scale = check_scale(init_scale, "init_scale")
         self._state: Scale | None = None

@@ -87,6 +87,10 @@ def test_the_text_false_is_refused_outside_the_optimizers():
         mpt.SGD([torch.nn.Parameter(torch.ones(1))], skip_nonfinite="False")
     with pytest.raises(TypeError, match="dynamic"):
         mpt.MixedPrecisionConfig(dynamic="False")
+    with pytest.raises(TypeError, match="dynamic"):
+        mpt.LossScaler(dynamic="False")
+    with pytest.raises(TypeError, match="replicated"):
+        mpt.MasterOptimizer(torch.optim.SGD, [{"params": torch.nn.Parameter(torch.ones(1)), "replicated": "False"}])
 
 
 def test_wider_gradients_get_a_warning_only_in_a_distributed_run():

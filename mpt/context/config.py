@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from mpt.optim.text import as_flag
 from mpt.policy import Precision, checked_dtype, config_of, resolve
 from mpt.scaler import LossScaler
 
@@ -28,8 +27,6 @@ class MixedPrecisionConfig:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", checked_dtype(self.dtype, "dtype"))
-        for name in ("enabled", "dynamic"):
-            as_flag(getattr(self, name), name)
         new_scaler(self)  # which checks the rest
 
     @classmethod

@@ -15,6 +15,7 @@ from mpt.engine.distributed import ranks, shards
 from mpt.kernels.launches import ASSIGNMENT, Launch, Queue, run_uninterrupted
 from mpt.optim import frameworks
 from mpt.optim.groups import ParamRef
+from mpt.optim.parameters import ParamList
 
 
 def _kind(ref: ParamRef) -> tuple[Any, ...]:
@@ -22,11 +23,21 @@ def _kind(ref: ParamRef) -> tuple[Any, ...]:
     return id(ref.param), ref.weight.shape, ref.weight.device
 
 
+def _ranks(group: Any) -> set[int]:
+    return set(dist.get_process_group_ranks(group))
+
+
 class Sums:
     """One flat buffer for each device's plain tensors, and one for its shards. They are kept from step to step."""
 
-    def __init__(self, replica_group: Any) -> None:
-        self._replica_group = replica_group
+    def __init__(self, replica_group: Any, shard_group: Any) -> None:
+        if replica_group and shard_group and len(_ranks(replica_group) & _ranks(shard_group)) > 1:
+            raise ValueError(
+                "replica_group and shard_group have other ranks in common, which cannot hold both the same parameters "
+                "and different ones; under ZeroRedundancyOptimizer, leave replica_group out and let DDP average"
+            )
+        self._replica_group, self._shard_group = replica_group, shard_group
+        self._not_under_ddp: ParamList | None = None  # as was found by a slow search
         self._kinds: list[tuple[Any, ...]] = []
         self._refs: list[ParamRef] = []  # the parameters that have a place, kept so that their ids stay theirs
         self._views: dict[int, torch.Tensor] = {}  # by the parameter's id
@@ -57,6 +68,7 @@ class Sums:
             return
         by_place, views, replicated = defaultdict(list), dict[int, torch.Tensor](), []
         for ref in refs:
+            self._check_mesh(ref)
             by_place[ref.weight.device, shards.is_distributed(ref.param)].append(ref)
         with torch.inference_mode(False), torch.no_grad():
             for (device, is_sharded), members in by_place.items():
@@ -68,7 +80,43 @@ class Sums:
                 shards.local(views[key]).copy_(shards.local(self._views[key]))
         vars(self).update(_kinds=kinds, _refs=refs, _views=views, _replicated=replicated)
 
-    def add(self, refs: Sequence[ParamRef]) -> None:
+    def _check_mesh(self, ref: ParamRef) -> None:
+        """Shards are not averaged, so their mesh must do that for all of the replica group."""
+        shard = self._replica_group is not None and shards.shard_spec(ref.param)
+        if shard and not _ranks(self._replica_group) <= set(shard.mesh.mesh.flatten().tolist()):
+            raise ValueError(
+                f"{ref.name} is a DTensor whose mesh lacks ranks of the replica_group, which averages only plain "
+                "tensors; put data parallelism into its mesh with fully_shard, or give it an optimizer of its own"
+            )
+
+    def accumulate(self, params: ParamList) -> None:
+        if transfer.is_capturing(params.home):
+            raise RuntimeError(
+                "accumulate() cannot be captured in a CUDA graph, whose replays would overwrite the sums; "
+                "call it outside the graph, or let micro-batches add up in .grad"
+            )
+        if self._replica_group is None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            self._check_no_replicas(params)
+        frameworks.wait_for_fsdp_gradients(params.tensors)
+        self._add(params.refs)
+
+    def _check_no_replicas(self, params: ParamList) -> None:
+        for ref in params.refs if self._shard_group is None else ():
+            if ref.param.grad is not None and not shards.is_distributed(ref.param):
+                raise RuntimeError(
+                    f"{ref.name} is a plain tensor in a run of several ranks, and DDP cannot average the sums of "
+                    "accumulate(); give the optimizer the replica_group that holds the same parameters, or the "
+                    "shard_group that holds different ones"
+                )
+        if self._shard_group is not None and params is not self._not_under_ddp:
+            if frameworks.is_under_ddp(params.tensors):
+                raise RuntimeError(
+                    "DDP cannot average the sums of accumulate(); give the optimizer DDP's ranks as replica_group, "
+                    "or use fully_shard (FSDP2) in place of ZeroRedundancyOptimizer"
+                )
+            self._not_under_ddp = params
+
+    def _add(self, refs: Sequence[ParamRef]) -> None:
         """Adds each `.grad` and frees it, all or none. The first is copied, so no pass has to clear the sums."""
         given = [ref for ref in refs if ref.param.grad is not None]
         if given and self._closed:
@@ -91,9 +139,9 @@ class Sums:
 
     def close(self, refs: Sequence[ParamRef]) -> list[torch.Tensor | None]:
         """The step's gradient for each. The first call is a collective, if there are replicas."""
-        self.add(refs)
-        if not self._closed:
-            run_uninterrupted(self._average, partial(self._closed.update, self._reached))
+        self._add(refs)
+        averaging = [] if self._closed else [self._average]
+        run_uninterrupted(*averaging, partial(self._closed.update, self._reached))
         return [self._views[id(ref.param)] if id(ref.param) in self._reached else None for ref in refs]
 
     def stand_ins(self, refs: Sequence[ParamRef]) -> list[ParamRef]:

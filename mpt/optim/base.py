@@ -9,10 +9,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from mpt.engine.admission import DeviceScalar, check_not_tracing
-from mpt.engine.distributed import shards
 from mpt.engine.settings import GroupSettings, Scalar, Settings, StepSettings
 from mpt.engine.status import StepStatus
 from mpt.kernels.tables import ALARM_STREAK, OnNonfinite
@@ -150,16 +148,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def accumulate(self) -> None:
         """Adds every `.grad` to a sum in fp32, and frees it. `step()` takes the sums; see docs/distributed.md."""
         check_not_tracing()
-        refs = self._parameters().refs
-        is_among_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        for ref in refs if is_among_ranks and not any(self._process_groups().values()) else ():
-            if ref.param.grad is not None and not shards.is_distributed(ref.param):
-                raise RuntimeError(
-                    f"{ref.name} is a plain tensor in a run of several ranks, and DDP cannot average the sums of "
-                    "accumulate(); give the optimizer the replica_group that holds the same parameters, or the "
-                    "shard_group that holds different ones"
-                )
-        self._stepper.sums.add(refs)
+        self._stepper.sums.accumulate(self._parameters())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Also drops the sums of `accumulate()`."""

@@ -80,6 +80,13 @@ def fsdp_modules(params: Collection[torch.Tensor]) -> list[Any]:
     return [module for module in list(registry._module_state_mapping) if isinstance(module, fsdp.FSDPModule)]
 
 
+def wait_for_fsdp_gradients(params: Collection[Any]) -> None:
+    """After `set_is_last_backward(False)`, a backward pass ends while FSDP2's streams still reduce or offload them."""
+    if not all(module._get_fsdp_state()._state_ctx.is_last_backward for module in fsdp_modules(params)):
+        for kind in {p.device_mesh.device_type for p in params if shards.is_distributed(p) and p.grad is not None}:
+            torch.get_device_module(kind).synchronize()
+
+
 def _tracked_objects(must_include: list[torch.Tensor]) -> list[Any]:
     """The garbage collector does not list what `gc.freeze()` has frozen, so that is thawed for a moment."""
     objects = gc.get_objects()

@@ -49,7 +49,7 @@ class Stepper:
     def __init__(self, shard_group: Any, replica_group: Any = None, status: StepStatus | None = None) -> None:
         self.shard_group, self.status = shard_group, status or StepStatus({}, {})
         self.replica_group = frameworks.checked_group(replica_group, "replica_group")
-        self.inputs, self.sums = _NO_INPUTS, Sums(replica_group)
+        self.inputs, self.sums = _NO_INPUTS, Sums(replica_group, shard_group)
         # Gives positions, and the norms that the last step found there.
         self.last_norms: Callable[[], tuple[torch.Tensor, torch.Tensor]] | None = None
         self._params: ParamList | None = None

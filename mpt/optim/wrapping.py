@@ -115,6 +115,7 @@ class MasterOptimizer(FusedOptimizer):
         return GroupSpec(rules.WIDEN, master="fp32", replicated=bool(group.get("replicated"))), GroupSettings()
 
     def _check_group(self, group: Group) -> None:
+        text.as_flag(group.get("replicated"), "replicated")
         self._take_over_group_keys(group, leave=self.defaults)  # which are the inner optimizer's
         if ignored := group.keys() & _FUSED_ONLY - self.defaults.keys():
             raise ValueError(

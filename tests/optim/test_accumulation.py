@@ -1,6 +1,7 @@
 """`accumulate()`: micro-batches' gradients add up in fp32."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -84,10 +85,11 @@ def test_it_is_one_launch():
     assert len(seen) == 2
 
 
+@cases("make", OPTIMIZERS)
 @pytest.mark.parametrize("unscale_first", [False, True])
-def test_with_a_loss_scaler_and_a_skipped_step(unscale_first):
+def test_with_a_loss_scaler_and_a_skipped_step(unscale_first, make):
     model, scaler = Probe(FP16), mpt.LossScaler(init_scale=64.0)
-    opt, batches = mpt.SGD(model.parameters(), lr=1), [micro_batch(k, FP16) for k in range(4)]
+    opt, batches = make(model.parameters()), [micro_batch(k, FP16) for k in range(4)]
     for overflow in (INF, 1):
         for number, grads in enumerate(batches):
             scaler.scale(model(grads) * (overflow if number == 1 else 1)).backward()
@@ -168,11 +170,17 @@ def after_unscaling(model, opt):
     opt.step()
 
 
+def in_a_graph(model, opt):
+    with mock.patch("mpt.engine.transfer.is_capturing", return_value=True):
+        opt.accumulate()
+
+
 @cases(
     ("misuse", "remedy"),
     {
         "GradScaler": (torchs_scaler, "use mpt.LossScaler"),
         "in_backward": (lambda model, opt: opt.in_backward().__enter__(), "ordinary step"),
+        "graph": (in_a_graph, "outside the graph"),
         "late": (after_unscaling, "before unscale_"),
     },
 )

@@ -271,11 +271,12 @@ class Curious(SGD):
 
 
 def test_a_method_that_reads_the_sums_leaves_them_for_the_step():
-    opt = mpt.MasterOptimizer(Curious, [p := parameter([1.0], "cpu", BF16, grad=0.25)], lr=1.0)
+    params = [parameter([1.0], "cpu", BF16, grad=grad) for grad in (0.25, 0.0)]
+    opt = mpt.MasterOptimizer(Curious, params, lr=1.0, weight_decay=0.5)
     opt.accumulate()
     assert opt.largest() == 0.25
     opt.step(), opt.step()
-    assert p.item() == 0.75
+    assert [p.item() for p in params] == [0.25, 0.5]
 
 
 def test_sam_takes_each_of_its_gradients_from_sums():
