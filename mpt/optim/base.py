@@ -9,10 +9,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from mpt.engine.admission import DeviceScalar, check_not_tracing
-from mpt.engine.distributed import shards
 from mpt.engine.settings import GroupSettings, Scalar, Settings, StepSettings
 from mpt.engine.status import StepStatus
 from mpt.kernels.tables import ALARM_STREAK, OnNonfinite
@@ -150,27 +148,17 @@ class FusedOptimizer(torch.optim.Optimizer):
     def accumulate(self) -> None:
         """Adds every `.grad` to a sum in fp32, and frees it. `step()` takes the sums; see docs/distributed.md."""
         check_not_tracing()
-        refs = self._parameters().refs
-        is_among_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        for ref in refs if is_among_ranks and not any(self._process_groups().values()) else ():
-            if ref.param.grad is not None and not shards.is_distributed(ref.param):
-                raise RuntimeError(
-                    f"{ref.name} is a plain tensor in a run of several ranks, and DDP cannot average the sums of "
-                    "accumulate(); give the optimizer the replica_group that holds the same parameters, or the "
-                    "shard_group that holds different ones"
-                )
-        self._stepper.sums.add(refs)
+        self._stepper.sums.accumulate(self._parameters())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Also drops the sums of `accumulate()`."""
-        if not self._stepper.sums.wait_out_priming():
-            self._stepper.sums.clearing().run()
+        self._stepper.sums.clear()
         super().zero_grad(set_to_none)
 
     def _parameters(self) -> ParamList:
         return self._stepper.parameters(self.param_groups, self._read(self.param_groups)[0], self._fused_state())
 
-    def _step(self, grad_norm: torch.Tensor | None = None) -> None:
+    def _step(self, grad_norm: torch.Tensor | None = None, keeps_sums: bool = False) -> None:
         check_not_tracing()
         self._swap.before_update()
         stepper, state = self._stepper, self._fused_state()
@@ -180,7 +168,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         has_limit = self._max_grad_norm is not None or self._skip_grad_norm is not None
         measures = grad_norm is None and (step.on_nonfinite == OnNonfinite.SKIP or has_limit)
         params = stepper.parameters(self.param_groups, specs, state)
-        call = stepper.step(params, self.param_groups, state, Settings(step, groups), measures)
+        call = stepper.step(params, self.param_groups, state, Settings(step, groups), measures, keeps_sums)
         if not call.plan.is_capturing():
             self._warn_if_stuck()
 
