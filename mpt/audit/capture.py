@@ -23,17 +23,17 @@ from triton.runtime.jit import JITFunction
 from mpt.audit import accesses, binaries, cuda, variants
 from mpt.audit.occupancy import occupancy
 from mpt.audit.readings import Atomics, ScriptKernel
-from mpt.audit.work import UNCOMPUTED, KernelLaunch, Recorder, set_mark, tensors_in
+from mpt.audit.work import LARGE, UNCOMPUTED, KernelLaunch, Recorder, set_mark, tensors_in
 from mpt.kernels.gpu import standin
 
-# A kernel's reading lies beside its binary in Triton's cache, under a name that changes with the code that reads.
+# A kernel's reading is stored beside its binary in Triton's cache. Its file name changes with the audit's source.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _READING = f"mpt-{hashlib.sha256(_SOURCES).hexdigest()[:16]}.pickle"
 
 
 class _Cache(FileCacheManager):
     def get_group(self, filename: str) -> Any:
-        """A binary alone is of no use: it names lines of a file that may have changed or gone since."""
+        """Misses unless the reading is cached too: an old binary may name lines of a file that has changed or gone."""
         return super().get_group(filename) if self.has_file(_READING) else None
 
 
@@ -68,9 +68,9 @@ def _call_once(function: Callable[[], Any], *args: Any, quantiles: Any = None, *
 class Capture:
     def __init__(self, target: str, patterns: Sequence[str], recorder: Recorder, progress: "tqdm[Any]") -> None:
         self._target, self._patterns, self._recorder, self._progress = target, patterns, recorder, progress
-        self.kernels: dict[str, ScriptKernel] = {}  # by Triton's hash
+        self.kernels: list[ScriptKernel] = []
         self.assembler = ""
-        self.compiled = 0  # the others were in the cache
+        self.compiled = 0  # how many of `kernels` were not in the cache
         self.refused: dict[str, str] = {}  # why a configuration of an autotuner does not compile
         self.left_out: set[str] = set()  # the functions that no pattern matches
         self._tried: list[KernelLaunch] | None = None  # while an autotuner runs: the launch of each configuration
@@ -89,19 +89,23 @@ class Capture:
     def load(self, binary: Any) -> None:
         """Replaces Triton's loading of a kernel onto the GPU, which would refuse a kernel that does not fit."""
         if binary._run is None:
-            reading = self._read(binary)
-            binary.n_regs, binary.n_spills = reading.registers, reading.spill_bytes // 4
-            binary._run = functools.partial(self._launch, reading)
-            if self._is_wanted(binary.src.fn.__name__):
-                self.kernels.setdefault(binary.hash, reading)
+            reading, is_cached = self._read(binary)
+            if reading in self.kernels:  # Triton compiles the same code twice if an argument typed `int` is once 1.
+                reading = self.kernels[self.kernels.index(reading)]
+            elif self._is_wanted(binary.src.fn.__name__):
+                self.kernels.append(reading)
+                self.compiled += not is_cached
                 self.assembler = self.assembler or binaries.assembler(binary)
+            binary.n_regs, binary.n_spills = reading.registers, reading.spill_bytes // 4
+            binary._run = functools.partial(self._launch, reading, "tt.int_to_ptr" in _ir(binary))
             self._progress.set_postfix_str(binary.name, refresh=False)
             self._progress.update()
 
-    def _read(self, binary: Any) -> ScriptKernel:
+    def _read(self, binary: Any) -> tuple[ScriptKernel, bool]:
+        """The reading, and whether it was in the cache."""
         cache = get_cache_manager(binary.hash)
         if path := cache.get_file(_READING):
-            return dataclasses.replace(pickle.loads(Path(path).read_bytes()), variant=variants.variant(binary))
+            return dataclasses.replace(pickle.loads(Path(path).read_bytes()), variant=variants.variant(binary)), True
         resources, code = binaries.read(binary), binaries.listing(binary)
         share, limited_by = occupancy(self._target, resources, getattr(binary.metadata, "tmem_size", 0))
         reading = ScriptKernel(
@@ -112,19 +116,21 @@ class Capture:
             limited_by=limited_by,
             instructions=len(code.instructions),
             accesses=accesses.read(code),
-            atomics=accesses.atomics(binary.asm.get("ttir") or binary.asm["ttgir"]),  # Gluon has only the latter
-            tuned=[],
+            atomics=accesses.atomics(_ir(binary)),
         )
         cache.put(pickle.dumps(reading), _READING)
-        self.compiled += 1
-        return reading
+        return reading, False
 
-    def _launch(self, kernel: ScriptKernel, *arguments: Any) -> None:
+    def _launch(self, kernel: ScriptKernel, makes_pointers: bool, *arguments: Any) -> None:
+        """Replaces Triton's launcher, which takes the grid, six handles and hooks, and the kernel's arguments."""
         grid, tensors = tuple(map(int, arguments[:3])), tensors_in(arguments[9:])
         atomics = Atomics(*(math.prod(grid) * count for count in dataclasses.astuple(kernel.atomics)))
         _mark_results(tensors)
+        kernel.launches[self._recorder.test] = kernel.launches.get(self._recorder.test, 0) + 1
+        if makes_pointers:
+            self._recorder.blind_spot("launches a kernel on raw addresses, whose bytes are not counted")
         record = self._recorder.kernel if self._tried is None else self._tried.append
-        record(KernelLaunch(kernel.function, grid, tensors, atomics))
+        record(KernelLaunch(kernel, grid, tensors, atomics))
 
     def run_every_config(self, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Replaces `Autotuner.run`. It counts as one launch. Nothing is timed, so no false timing is stored."""
@@ -143,23 +149,33 @@ class Capture:
                     errors.append(error)
                     details = ", ".join(f"{name}={value}" for name, value in options.items())
                     self.refused[f"{tuner.base_fn.__name__}[{details}]"] = reason(error)
-                else:
-                    if kernel := self.kernels.get(getattr(binary, "hash", "")):
-                        kernel.tuned[:] = options
         finally:
             tried, self._tried, self._recorder.is_paused = self._tried, None, False
         if len(errors) == len(configs):
             raise errors[0]
-        if tried:  # Any of them may win, so it has the most atomics of all.
+        # Heuristics and hooks make further facts follow from the configuration, such as a descriptor's block shape.
+        tuned = [
+            *(name for each in configs for name in each.all_kwargs()),
+            *variants.differing([t.kernel for t in tried]),
+        ]
+        for each in tried:
+            each.kernel.tuned[:] = dict.fromkeys(each.kernel.tuned + tuned)
+        if tried:  # Any configuration may win on a GPU, so count the most atomics that one of them makes.
             most = map(max, zip(*(dataclasses.astuple(each.atomics) for each in tried), strict=True))
             self._recorder.kernel(tried[0]._replace(atomics=Atomics(*most)))
         return binary
 
 
+def _ir(binary: Any) -> str:
+    return binary.asm.get("ttir") or binary.asm["ttgir"]  # Gluon has only the latter
+
+
 def _mark_results(tensors: list[torch.Tensor]) -> None:
-    """Which of them a kernel writes is not known. Integers that are not all zero are taken for inputs."""
+    """Marks what a kernel may have written. Small integer tensors with unequal values are taken for its inputs."""
     with torch.utils._python_dispatch._disable_current_modes():
-        set_mark([each for each in tensors if each.is_floating_point() or not each.any()], UNCOMPUTED)
+        for each in tensors:
+            if each.is_floating_point() or each.numel() >= LARGE or (each == each.flatten()[:1]).all():
+                set_mark([each], UNCOMPUTED)
 
 
 def reason(error: BaseException) -> str:
@@ -175,9 +191,10 @@ def compiling(target: str, capture: Capture) -> Iterator[None]:
     JITFunction.run = lambda function, /, *args, **kwargs: capture.run_if_wanted(run, function, *args, **kwargs)
     Autotuner.run = lambda tuner, /, *args, **kwargs: capture.run_every_config(tuner, *args, **kwargs)
     CompiledKernel._init_handles = lambda binary: capture.load(binary)
-    # A reading names its file, but not the folder: so an export of another revision finds what is unchanged.
+    # A reading holds its file's name, so the key must too. The folder stays out, so that two checkouts share the cache.
     ASTSource.hash = lambda source: source_hash(source) + os.path.basename(source.fn.fn.__code__.co_filename)
     triton.knobs.cache.manager_class = _Cache
+    triton.testing.assert_close = cuda.returning(None)
     triton.testing.do_bench = triton.testing.do_bench_cudagraph = _call_once
     with standin.standing_in(_Driver(target)):
         yield

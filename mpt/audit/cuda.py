@@ -65,7 +65,7 @@ def _replace(owner: Any, **members: Any) -> None:
 
 
 def stand_in(target: str, recorder: Recorder) -> Operators:
-    """For the rest of the process. Tensors can be on the GPU only within the mode that it returns."""
+    """Patches torch for the rest of the process. Tensors can be on the GPU only within the mode that it returns."""
     operators = Operators(recorder)
     _describe(target, recorder)
     _place_tensors(operators, recorder)
@@ -129,16 +129,26 @@ def _place_tensors(operators: Operators, recorder: Recorder) -> None:
         is_to_gpu, layout = device.type == "cuda", layout or torch.preserve_format
         crosses = is_to_gpu != tensor.is_cuda
         with operators.copying_to(is_to_gpu) if crosses else contextlib.nullcontext():
-            return real.to(
+            moved = real.to(
                 tensor, "cpu" if is_to_gpu else device, dtype, non_blocking, copy or crosses, memory_format=layout
             )
+        if crosses and moved.grad_fn:  # Autograd sees no change of device, so it would not move the gradient back.
+            moved.grad_fn.register_hook(lambda grads, _: (to(grads[0], "cpu" if is_to_gpu else DEVICE),))
+        return moved
+
+    def new_tensor(tensor: torch.Tensor, data: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+        return real.new_tensor(tensor, data, device=tensor.device if device is None else device, **kwargs)
 
     def reading(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        """These bypass torch's dispatcher."""
+        """Records a method that reads values on the host without going through torch's dispatcher."""
 
         def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            recorder.wait(name, tensor.is_cuda, [tensor] if name == "tolist" else ())
-            return method(tensor, *args, **kwargs)
+            recorder.wait(name, tensor.is_cuda, () if name == "print" else [tensor])
+            was_paused, recorder.is_paused = recorder.is_paused, True  # One of these methods may call another.
+            try:
+                return method(tensor, *args, **kwargs)
+            finally:
+                recorder.is_paused = was_paused
 
         return read
 
@@ -152,15 +162,18 @@ def _place_tensors(operators: Operators, recorder: Recorder) -> None:
         cpu=lambda tensor, **kwargs: to(tensor, "cpu", **kwargs),
         cuda=lambda tensor, device=None, non_blocking=False, **kwargs: to(tensor, DEVICE, None, non_blocking, **kwargs),
         type_as=to,
+        new_tensor=new_tensor,
         pin_memory=lambda tensor, device=None: tensor,
         record_stream=returning(None),
         tolist=reading("tolist", real.tolist),
+        numpy=reading("numpy", real.numpy),
+        __format__=reading("print", torch.Tensor.__format__),
         __repr__=reading("print", torch.Tensor.__repr__),
     )
 
 
 def _extend_autocast() -> None:
-    """What is set for the GPU must reach the operators, which run on the CPU."""
+    """Applies the GPU's autocast settings to the CPU too, where the operators really run."""
 
     def for_both(setter: Callable[..., None], *args: Any) -> None:
         setter(*args)

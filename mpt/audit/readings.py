@@ -47,7 +47,7 @@ class AccessReading:
 
 @dataclass(frozen=True)
 class Atomics:
-    """A statement counts once for each program, even in a loop, whose turns are not known."""
+    """A statement counts once for each program, even in a loop, since trip counts are not known."""
 
     calls: int = 0
     elements: int = 0
@@ -65,7 +65,9 @@ class ScriptKernel(KernelReading):
     instructions: int
     accesses: list[AccessReading]
     atomics: Atomics  # of one program
-    tuned: list[str]  # the facts in `variant` that an autotuner chooses
+    # These two say how it was used, and are filled in as the script runs.
+    tuned: list[str] = field(default_factory=list, compare=False)  # the facts in `variant` that an autotuner varies
+    launches: dict[str, int] = field(default_factory=dict, compare=False)  # by test; each configuration counts
 
 
 @dataclass(frozen=True)
@@ -91,11 +93,11 @@ class Event:
 
 @dataclass
 class Launches:
-    """Those of one kernel, or of one of torch's operators."""
+    """The launches of one kernel, or of one of torch's operators."""
 
     count: int = 0
     bytes: int = 0  # of the tensors that they were given, or made
-    grids: list[tuple[int, ...]] = field(default_factory=list)  # each different one; of an autotuner, the first's
+    grids: list[tuple[int, ...]] = field(default_factory=list)  # distinct; an autotuner gives its first configuration's
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Work:
     operators: dict[str, Launches]
     atomics: Atomics
     waits: list[Event]
-    blind_spots: list[Event]  # where the audit went on, and perhaps not as a GPU would have
+    blind_spots: list[Event]  # where the audit may have missed work, or taken another branch than a GPU
     stop: Event | None  # why it did not run to its end
 
 

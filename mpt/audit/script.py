@@ -33,7 +33,7 @@ class Program(NamedTuple):
 class ScriptAudit(NamedTuple):
     reading: ScriptReading
     refused: dict[str, str]  # why a configuration of an autotuner does not compile
-    compiled: int  # the other kernels were in the cache
+    compiled: int  # how many kernels were not in the cache
     failure: str  # why the audit is of no use to a gate, if it is not
 
 
@@ -42,8 +42,8 @@ def audit(program: Program, target: str, patterns: Sequence[str]) -> ScriptAudit
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     with ProcessPoolExecutor(1, context) as pool:
-        # Any GPU is hidden, so that the program takes the same branches on every machine.
-        environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+        # Any GPU is hidden, so that the program takes the same branches on every machine. No plot opens a window.
+        environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "MPLBACKEND": "agg"}
         try:
             return pool.submit(_audit, program, target, patterns, environment).result()
         except BrokenProcessPool:
@@ -65,7 +65,7 @@ def _audit(program: Program, target: str, patterns: Sequence[str], environment: 
         failure = f"launched no kernel that --kernel matches. It launched {', '.join(sorted(captured.left_out))}"
     elif not failure and not captured.kernels:
         failure = "launched no Triton kernel. Look for a skip or a failure above, or for TRITON_INTERPRET"
-    reading = ScriptReading(captured.assembler, variants.named(list(captured.kernels.values())), {}, recorder.work())
+    reading = ScriptReading(captured.assembler, variants.named(captured.kernels), {}, recorder.work())
     return ScriptAudit(
         reading, captured.refused, captured.compiled, failure and f"on {target}, {program.name} {failure}"
     )
@@ -78,7 +78,7 @@ def _seed() -> None:
 
 
 def _run(program: Program, recorder: work.Recorder, captured: capture.Capture) -> str:
-    """Says how it failed, if it did."""
+    """Returns how the program failed, or "" if it did not."""
     path = Path(program.name).absolute()
     sys.argv = [program.name, *program.arguments]
     sys.path.insert(0, os.getcwd() if program.is_module else str(path.resolve().parent))
@@ -113,7 +113,7 @@ class _PytestPlugin:
         self._recorder = recorder
 
     def pytest_configure(self, config: Any) -> None:
-        """It must go on after a failure, and pytest-xdist's workers would not be audited."""
+        """Goes on after a failure, and turns off pytest-xdist, whose workers would not be audited."""
         vars(config.option).update(maxfail=0, continue_on_collection_errors=True, dist="no", tx=[])
 
     def pytest_collectreport(self, report: Any) -> None:

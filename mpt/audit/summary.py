@@ -51,7 +51,7 @@ def _is_narrow(access: AccessReading) -> bool:
 
 _HEADINGS: dict[str, Callable[[ScriptReading], Iterator[str]]] = {
     "Stopped early, so the rest was not seen": _stops,
-    "May go another way on a GPU, and what runs there was not seen": _events(lambda work: work.blind_spots),
+    "Not followed as a GPU would run it, so work may be missing": _events(lambda work: work.blind_spots),
     "Cannot run": _kernels(lambda kernel: "" if kernel.occupancy else f"too much of {kernel.limited_by}"),
     "Spills": _kernels(lambda kernel: f"up to {kernel.spill_bytes} bytes" * bool(kernel.spill_bytes)),
     "Narrow accesses": _kernels(lambda kernel: _places(list(filter(_is_narrow, kernel.accesses)))),

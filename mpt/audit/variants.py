@@ -37,7 +37,7 @@ def named(kernels: Sequence[ScriptKernel]) -> dict[str, ScriptKernel]:
     result, seen = {}, Counter[str]()
     for function in sorted({kernel.function for kernel in kernels}):
         family = [kernel for kernel in kernels if kernel.function == function]
-        facts = _distinguishing_facts([kernel.variant for kernel in family])
+        facts = _distinguishing_facts(family)
         for kernel in family:
             details = ", ".join(f"{fact}={kernel.variant[fact]}" for fact in facts if fact in kernel.variant)
             name = f"{function}[{details}]" if details else function
@@ -46,11 +46,16 @@ def named(kernels: Sequence[ScriptKernel]) -> dict[str, ScriptKernel]:
     return result
 
 
-def _distinguishing_facts(variants: Sequence[dict[str, str]]) -> list[str]:
-    """The facts that differ between variants. Of pointers that change type together, only the first is listed."""
+def differing(kernels: Sequence[ScriptKernel]) -> dict[str, tuple[str, ...]]:
+    """The facts in which the kernels' variants differ, with each kernel's value."""
+    facts = (fact for kernel in kernels for fact in kernel.variant)
+    columns = {fact: tuple(kernel.variant.get(fact, "") for kernel in kernels) for fact in facts}
+    return {fact: values for fact, values in columns.items() if len(set(values)) > 1}
+
+
+def _distinguishing_facts(kernels: Sequence[ScriptKernel]) -> list[str]:
+    """Of pointers that change type together, only the first is listed."""
     columns: dict[object, str] = {}
-    for fact in dict.fromkeys(fact for variant in variants for fact in variant):
-        values = tuple(variant.get(fact, "") for variant in variants)
-        if len(set(values)) > 1:
-            columns.setdefault(values if values[0].startswith("*") else fact, fact)
+    for fact, values in differing(kernels).items():
+        columns.setdefault(values if values[0].startswith("*") else fact, fact)
     return list(columns.values())

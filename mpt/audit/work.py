@@ -1,9 +1,10 @@
-"""Keeps the account of what a user's code asks of the GPU, and of what is known about each of its tensors."""
+"""Records what a user's code asks of the GPU, and marks which tensors are on it and which have true values."""
 
 import dataclasses
 import math
 import os
 import sys
+import threading
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -16,18 +17,19 @@ import triton
 from torch.utils._pytree import tree_leaves
 
 from mpt.audit import accesses
-from mpt.audit.readings import Atomics, Event, Launches, Place, Work
+from mpt.audit.readings import Atomics, Event, Launches, Place, ScriptKernel, Work
 
 SCRIPT = "script"  # the name of the work outside any test
 # Marks on a tensor's storage, which its views share. Every tensor really lies in the host's memory.
 ON_GPU = "_mpt_on_gpu"
 UNCOMPUTED = "_mpt_uncomputed"  # a kernel may have written it, or it follows from a tensor that is uncomputed
+LARGE = 2**20  # elements. Computing with more would take long, and the host does not branch on such a tensor.
 
 _NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, triton.__file__, __file__))
 
 
 def tensors_in(*values: Any) -> list[torch.Tensor]:
-    """Each once. Triton's descriptors and reinterpreted tensors keep theirs in `base`."""
+    """Without repeats. Triton's descriptors and reinterpreted tensors keep theirs in `base`."""
     found = (each if isinstance(each, torch.Tensor) else getattr(each, "base", None) for each in tree_leaves(values))
     return list({id(each): each for each in found if isinstance(each, torch.Tensor)}.values())
 
@@ -74,14 +76,14 @@ def _is_explaining_a_failure() -> bool:
 
 
 class KernelLaunch(NamedTuple):
-    function: str
+    kernel: ScriptKernel
     grid: tuple[int, ...]
     tensors: list[torch.Tensor]
     atomics: Atomics  # of all its programs
 
 
 class _Account:
-    """Of one test. `operators` and `waits` have two sides: [False] for tensors on the CPU, and [True]."""
+    """The work of one test. `operators` and `waits` are indexed by whether the tensors are on the GPU."""
 
     def __init__(self) -> None:
         self.kernels = defaultdict[str, Launches](Launches)
@@ -107,17 +109,19 @@ class Recorder:
         self._accounts = defaultdict[str, _Account](_Account)
         self.test = SCRIPT
         self.is_paused = False
-        self._launches_on_cpu_tensors = False  # which then stand for a GPU's
+        self._launches_on_cpu_tensors = False  # If so, the CPU's operators count as work too.
 
     def kernel(self, launch: KernelLaunch) -> None:
         account = self._accounts[self.test]
-        launches = account.kernels[launch.function]
+        launches = account.kernels[launch.kernel.function]
         launches.count += 1
         launches.bytes += sum(map(_bytes, launch.tensors))
         if launch.grid not in launches.grids:
             launches.grids.append(launch.grid)
         account.atomics.update(dataclasses.asdict(launch.atomics))
         self._launches_on_cpu_tensors |= not any(has(each, ON_GPU) for each in launch.tensors) and bool(launch.tensors)
+        if threading.current_thread() is not threading.main_thread():  # A dispatch mode holds for one thread.
+            self.blind_spot("launches from a thread, whose torch operators are not counted")
 
     def operator(self, name: str, tensors: list[torch.Tensor], on_gpu: bool) -> None:
         if not self.is_paused and (size := sum(map(_bytes, tensors))):
@@ -143,4 +147,4 @@ class Recorder:
 
     def work(self) -> dict[str, Work]:
         found = {test: account.as_work(self._launches_on_cpu_tensors) for test, account in self._accounts.items()}
-        return {test: each for test, each in found.items() if each.kernels or each.operators or each.stop}
+        return {test: each for test, each in found.items() if each != _Account().as_work(False)}

@@ -26,7 +26,8 @@ class KernelRecord:
     function: str  # with the target
     variant: dict[str, str]
     accesses: list[AccessGroup]
-    tuned: list[str]  # the facts in `variant` that an autotuner chooses
+    tuned: list[str]  # the facts in `variant` that an autotuner varies
+    launches: dict[str, float]  # by test
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class WorkRecord:
 
     parts: dict[str, dict[str, float]]  # the launches and bytes of each kernel and operator, and the waits by statement
     atomics: dict[str, float]
-    stop: str | None  # why it ended early
+    stop: str  # the statement and the type of error at which it ended early, or ""
+    message: str  # that error's, which may hold values and addresses, and so is never compared
+    has_blind_spots: bool
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,9 @@ def _work(work: dict[str, Any]) -> WorkRecord:
         statement = str(wait["place"]["statement"])
         parts["waits"][statement] = parts["waits"].get(statement, 0) + number(wait["count"])
     atomics = {key: number(work["atomics"][key]) for key in ("calls", "elements", "in_loops")}
-    return WorkRecord(parts, atomics, work["stop"] and f"{work['stop']['place']['statement']} ({work['stop']['what']})")
+    error, colon, message = work["stop"]["what"].partition(":") if work["stop"] else ("", "", "")
+    stop = error and f"{work['stop']['place']['statement']}, {error}".removeprefix(", ")
+    return WorkRecord(parts, atomics, stop, colon + message, bool(work["blind_spots"]))
 
 
 def _script_kernel(target: str, kernel: dict[str, Any]) -> KernelRecord:
@@ -87,4 +92,6 @@ def _script_kernel(target: str, kernel: dict[str, Any]) -> KernelRecord:
         accesses.setdefault(key, []).extend([] if each["bits"] is None else [number(each["bits"])])
     variant = {fact: str(value) for fact, value in kernel["variant"].items()}
     found = [AccessGroup(*key, widths) for key, widths in accesses.items() if widths]
-    return KernelRecord(f"{target} {kernel['function']}", variant, found, list(map(str, kernel.get("tuned", ()))))
+    tuned = list(map(str, kernel.get("tuned", ())))
+    launches = {test: number(count) for test, count in kernel.get("launches", {}).items()}
+    return KernelRecord(f"{target} {kernel['function']}", variant, found, tuned, launches)

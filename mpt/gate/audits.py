@@ -12,7 +12,7 @@ from mpt.gate.findings import FAILING, Comparison, Finding, Outcome, differences
 
 _Key = TypeVar("_Key")
 
-# What `--fail-on` chooses from. A worse reading of the first six is hardly ever meant.
+# What `--fail-on` chooses from. The first six are hardly ever made worse on purpose.
 CLEAR = ("spills", "width", "atomics", "launches", "bytes", "waits")
 KINDS = (*CLEAR, "late-loads", "registers", "instructions", "shared", "occupancy")
 _KIND_OF = {
@@ -46,27 +46,29 @@ def compare(base: Audit, new: Audit, threshold: float = 0.0) -> Comparison:
     added = [name for name in new.readings if name not in partners.values()]
     findings, warnings = [Finding(name, Outcome.NEW) for name in added], differences(base.compilers, new.compilers)
     warnings += [f"{now} is compared with {was}, which it seems to replace" for was, now in renamed.items()]
-    for name, before in base.readings.items():
-        if (partner := partners.get(name)) is None:
-            is_dropped = name in old_kernels and _is_still_tuned(old_kernels[name], new.script_kernels.values())
+    pairs = [(name, partners.get(name)) for name in base.readings] + _moved(old_kernels, new.script_kernels, partners)
+    for name, partner in pairs:
+        if partner is None:
+            is_dropped = name in old_kernels and _has_other_config(old_kernels[name], new.script_kernels.values())
             findings.append(Finding(name, Outcome.REMOVED if is_dropped else Outcome.VANISHED, kind="vanished"))
             continue
-        for quantity, old in before.items():
+        for quantity, old in base.readings[name].items():
             findings.append(_reading(partner, quantity, old, new.readings[partner].get(quantity), threshold))
         if name in old_kernels:
             was, now = old_kernels[name], new.script_kernels[partner]
-            if before["occupancy"] and not new.readings[partner]["occupancy"] and not now.tuned:
-                findings.append(Finding(f"{partner}: cannot run", Outcome.WORSE))  # whatever `--fail-on` says
             findings += _widths(partner, was, now)
             warnings += [f"{partner}: {change}" for change in differences(was.variant, now.variant)]
     for name in added:
         if spilled := new.readings[name].get("spill_bytes"):
             findings.append(_reading(name, "spill_bytes", 0, spilled, threshold))
+    known = {partners.get(name) for name in _cannot_run(base)}
+    findings += [Finding(f"{name}: cannot run", Outcome.WORSE) for name in _cannot_run(new) if name not in known]
     if base.work and new.work:
         findings += work.compare(base.work, new.work, threshold, warnings)
     elif base.work or new.work:
         warnings.append("one audit has no record of the work, so launches, bytes, atomics and waits are not compared")
-    return Comparison(_rule(threshold, bool(old_kernels)), findings, warnings, is_of_audits=True)
+    is_disjoint = not (partners or set(base.work or ()) & set(new.work or ()))
+    return Comparison(_rule(threshold, bool(old_kernels)), findings, warnings, is_disjoint, is_of_audits=True)
 
 
 def failing_only_on(comparison: Comparison, kinds: Collection[str]) -> Comparison:
@@ -108,8 +110,31 @@ def _renamed(base: Mapping[str, KernelRecord], new: Mapping[str, KernelRecord]) 
     return _pair(gone, come, likeness)
 
 
-def _is_still_tuned(old: KernelRecord, kernels: Collection[KernelRecord]) -> bool:
-    """Whether it was one configuration of an autotuner that still has another, for the same arguments."""
+def _moved(
+    base: Mapping[str, KernelRecord], new: Mapping[str, KernelRecord], partners: Mapping[str, str]
+) -> list[tuple[str, str]]:
+    """Pairs of compilations between which a test's launches have moved, as when one caller loses its alignment."""
+    pairs = set[tuple[str, str]]()
+    for test in {test for each in base.values() for test in each.launches}:
+        now = {name: each.launches.get(test, 0) for name, each in new.items()}
+        was = {partners.get(name): each.launches.get(test, 0) for name, each in base.items()}  # by the new names
+        lost = {
+            name: each for name, each in base.items() if each.launches.get(test, 0) > now.get(partners.get(name, ""), 0)
+        }
+        gained = {name: each for name, each in new.items() if now[name] > was.get(name, 0)}
+        pairs.update(_pair(lost, gained, _kernel_likeness).items())
+    return sorted(pairs)
+
+
+def _cannot_run(audit: Audit) -> list[str]:
+    """The kernels that do not fit on the GPU, unless their autotuner has a configuration that does."""
+    fitting = {name: each for name, each in audit.script_kernels.items() if audit.readings[name]["occupancy"]}
+    others = {name: each for name, each in audit.script_kernels.items() if name not in fitting}
+    return [name for name, each in others.items() if not _has_other_config(each, fitting.values())]
+
+
+def _has_other_config(old: KernelRecord, kernels: Collection[KernelRecord]) -> bool:
+    """Whether one of `kernels` is another configuration of the same autotuner, for the same arguments."""
     differing = (
         {fact for fact, _ in old.variant.items() ^ each.variant.items()} - {*each.tuned, *old.tuned}
         for each in kernels

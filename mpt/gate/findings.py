@@ -43,7 +43,7 @@ class Comparison:
     findings: list[Finding]
     warnings: list[str] = field(default_factory=list)
 
-    undecided: bool = False  # it has timings and none could be judged, whatever its memory rows say
+    undecided: bool = False  # no timing could be judged, or two audits have nothing in common
     is_of_audits: bool = False
 
     @property
