@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
         "README.md",
         "docs/context.md",
         "docs/muon.md",
+        "docs/optimizers.md",
         "docs/policy.md",
         "docs/loss-scaling.md",
         "docs/modes.md",
