@@ -598,7 +598,7 @@ def _is_optimizer(value: Any) -> bool:
     return isinstance(value, torch.optim.Optimizer)
 
 
-def _is_property(optimizer: Any, name: str) -> bool:
+def _is_property(optimizer: object, name: str) -> bool:
     return isinstance(getattr(type(optimizer), name, None), property)
 
 
@@ -611,13 +611,13 @@ def _refuse_direct_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         )
 
 
-def _needs_closure(optimizer: Any) -> bool:
+def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:
     """As L-BFGS does, whose `step` has no default for it."""
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     return closure is not None and closure.default is inspect.Parameter.empty
 
 
-def _schedules_closure(optimizer: Any) -> bool:
+def _schedules_closure(optimizer: torch.optim.Optimizer) -> bool:
     """False if it takes none, or is known to evaluate it once at the start: doing that for it is faster."""
     if "closure" not in inspect.signature(optimizer.step).parameters:
         return False

@@ -69,6 +69,8 @@ VERSIONS = {
     "doubled block": lambda: scale(blocks=(2048, 4096)),
     "int64": lambda: scale(int64=True),
     "stages": lambda: scale(num_stages=5),
+    "two callers": lambda: [negate_kernel[(1,)](tensor().flatten()[start:], WIDTH) for start in (0, 0, 1)],
+    "one loses alignment": lambda: [negate_kernel[(1,)](tensor().flatten()[start:], WIDTH) for start in (0, 1, 1)],
     "partial sums": lambda: column_sum("none"),
     "atomic for each program": lambda: column_sum("each program"),
     "atomic for each row": lambda: column_sum("each row"),

@@ -1,5 +1,7 @@
 """A pytest suite for the audit, written for a GPU. Each test is one way in which such code meets torch or Triton."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import triton
@@ -17,6 +19,11 @@ N = 4096
 def double_kernel(x_ptr, out_ptr, BLOCK: tl.constexpr):
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out_ptr + offsets, tl.load(x_ptr + offsets) * 2)
+
+
+@triton.jit
+def clear_kernel(addresses_ptr):
+    tl.store(tl.load(addresses_ptr).to(tl.pointer_type(tl.float32)), 0.0)
 
 
 def double(x):
@@ -95,6 +102,39 @@ def test_grid_from_lengths(x):
 def test_branch_on_a_result(x):
     if double(x).max() > 0:
         double(x)
+
+
+def test_gradients_go_back_to_the_host():
+    leaf = torch.randn(N, requires_grad=True)
+    Double.apply(leaf.cuda()).sum().backward()
+    assert not leaf.grad.is_cuda
+
+
+def test_new_tensors(x):
+    double(x.new_tensor([1.0] * N))
+    double(torch.empty(2**36, device="cuda"))  # more than the host has
+    out = torch.empty(0, device="cuda")
+    assert torch.add(double(x), 1, out=out).shape == (N,)
+
+
+def test_masks_and_indices(x):
+    x, mask = x.detach(), torch.arange(N, device="cuda") < 2
+    x[mask] = 0  # which does not wait
+    x[mask] = torch.ones(2, device="cuda")
+    double(x)[[0, 2]]
+
+
+def test_printing(x):
+    print(f"{double(x)[0]:.1f}")
+
+
+def test_raw_addresses(x):
+    clear_kernel[(1,)](torch.tensor([x.data_ptr()], device="cuda"))
+
+
+def test_thread(x):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: double_kernel[(4,)](x, x, 1024, num_warps=WARPS)).result()
 
 
 def test_compiled(x):

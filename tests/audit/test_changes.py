@@ -23,6 +23,7 @@ def audited(tmp_path_factory):
         ("scale", "copy", "launches, most of all in torch.clone 1 2"),
         ("scale", "item", "waits, most of all in"),
         ("scale", "fp32", "bytes, most of all in scale_kernel 1,048,576 2,097,152"),
+        ("two callers", "one loses alignment", "bits 128 16"),
         ("partial sums", "atomic for each program", "atomics 0 32"),
         ("atomic for each program", "atomic for each row", "atomics in loops 0 32"),
         ("atomic for each program", "a program for each row", "atomics 32 256"),

@@ -62,6 +62,9 @@ def test_it_says_where_a_gpu_may_go_another_way(document):
     assert events(document, "blind_spots") == {
         "test_branch_on_a_result": ["reads a value that was not computed"],
         "test_compiled": ["calls torch.compile's function eagerly"],
+        "test_raw_addresses": ["launches a kernel on raw addresses, whose bytes are not counted"],
+        "test_training[mpt]": ["launches a kernel on raw addresses, whose bytes are not counted"],
+        "test_thread": ["launches from a thread, whose torch operators are not counted"],
     }
 
 
@@ -69,4 +72,5 @@ def test_it_says_where_the_host_waits(document):
     waits = events(document, "waits")
     assert (waits["test_timing"], waits["test_grid_from_lengths"]) == (["synchronize"], ["upload", "item"])
     assert waits["test_failed_comparison"] == ["item"]  # and not pytest's printing
+    assert (waits["test_masks_and_indices"], waits["test_printing"]) == (["index_put_", "upload"], ["print"])
     assert "test_checkpoint" not in waits

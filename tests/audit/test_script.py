@@ -155,6 +155,21 @@ def test_no_option_excuses_a_kernel_that_cannot_run(base, gate, options):
     assert gate(edited(base, a={}), edited(base, a={"occupancy": 0}), *options)[0] == 1
 
 
+def test_an_autotuner_needs_one_configuration_that_can_run(base, gate):
+    small, large = ({"variant": {"BLOCK": str(n)}, "tuned": ["BLOCK"]} for n in (16, 64))
+    before, too_large = edited(base, a=small, b=large), {"occupancy": 0}
+    statuses = [
+        gate(before, edited(base, a=a, b=large | too_large), "--fail-on", "clear")[0]
+        for a in (small, small | too_large)
+    ]
+    assert statuses == [0, 1]
+
+
+def test_audits_with_nothing_in_common_are_not_judged(base, gate):
+    other = base | {"targets": {"sm_120": next(iter(base["targets"].values()))}}
+    assert gate(base, other, "--fail-on", "clear")[0] == 2
+
+
 def test_a_scalar_load_neither_hides_a_narrowed_one_nor_is_taken_for_one(base, gate):
     def loads(*found):
         row = {"file": "k.py", "kind": "load", "count": 1}

@@ -177,6 +177,16 @@ def test_muon_among_replicas_takes_matrices_that_only_one_reached(ranks):
         assert_equal(opt.master_weights(p), alone.master_weights(q))
 
 
+class CopyingSam(Sam):
+    """Assigning a DTensor's `.data` leaves its shard as it was, with or without mpt."""
+
+    @torch.no_grad()
+    def second_step(self):
+        for p, state in self.state.items():
+            p.copy_(state.pop("old"))
+        self.base.step()
+
+
 @on_ranks(2)
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize("by_closure", [False, True])
@@ -184,7 +194,7 @@ def test_sam_takes_both_gradients_from_all_ranks(ranks, by_closure, sharded):
     """The loss is p²/2 on average over the replicas. With shards, rank 1's is empty."""
     ones = torch.ones(1, dtype=BF16)
     p = torch.nn.Parameter(spread(ones, line(), Shard(0)) if sharded else ones)
-    opt = mpt.MasterOptimizer(Sam, [p], lr=0.1, replica_group=dist.group.WORLD)
+    opt = mpt.MasterOptimizer(CopyingSam if sharded else Sam, [p], lr=0.1, replica_group=dist.group.WORLD)
 
     def closure():
         for _ in range(2):

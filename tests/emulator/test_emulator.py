@@ -141,7 +141,7 @@ def test_threads_together(code, expected):
         "mov.u32 %r1, %clock",
         "setp.lt.s32 %p1|%p2, %r0, 1",
         "add.s32 %r1, %r0",
-        ".local .b8 depot[16]",
+        ".const .b8 table[16]",
     ],
 )
 def test_what_it_does_not_know_is_refused_even_if_never_reached(code):

@@ -236,15 +236,15 @@ def test_random_models_match_torch(device, backend):
     def check(data):
         torch.manual_seed(0)
         guarded, groups = [], []
-        for shape in data.draw(st.lists(SHAPES, min_size=1, max_size=4), "shapes"):
-            dtype, master = data.draw(st.sampled_from(list(FORMATS.values())), "format")
+        for shape in data.draw(st.lists(SHAPES, min_size=1, max_size=4), label="shapes"):
+            dtype, master = data.draw(st.sampled_from(list(FORMATS.values())), label="format")
             guarded.append(Guarded(shape, device, dtype, WEIGHT_GUARD, **data.draw(layouts(len(shape)))))
             groups.append({"params": [torch.nn.Parameter(guarded[-1].tensor)], "master": master})
-        twins = Twins("AdamW", groups, lr=0.1, max_grad_norm=data.draw(st.sampled_from([None, 1.0]), "clip"))
+        twins = Twins("AdamW", groups, lr=0.1, max_grad_norm=data.draw(st.sampled_from([None, 1.0]), label="clip"))
         for _ in range(3):
             for p, _ in twins.pairs():
                 p.grad = None
-                if dtype := data.draw(st.sampled_from([p.dtype, FP32, BF16, FP16, None]), "gradient"):
+                if dtype := data.draw(st.sampled_from([p.dtype, FP32, BF16, FP16, None]), label="gradient"):
                     attach_grad(p, Guarded(p.shape, device, dtype, NAN, **data.draw(layouts(p.dim()))).tensor)
             twins.step()
         twins.check()
