@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -q
+PYTEST := $(BIN)/python -m pytest -q $(SELECT)
 # Each worker gets a stretch of neighbouring tests, which share their kernels and their pools of ranks.
 TWO_WORKERS := -n 2 --dist=worksteal
 # For targets that each keep one core busy.
@@ -12,7 +12,7 @@ TWO_AT_ONCE := --no-print-directory -j 2 $(if $(filter output-sync,$(.FEATURES))
 INSTALL := $(BIN)/python -m pip install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-OLDEST_TORCH := torch==2.11.*
+ON_OLDEST := --no-print-directory VENV=$(VENV)-oldest PINS="'torch==2.11.*'"
 # Exact, because the audit's baseline holds this compiler's machine code.
 TRITON_oldest := triton==3.6.0
 TRITON_newest := triton
@@ -24,8 +24,9 @@ AUDIT := PYTHONPATH='$(abspath $(VENV))/triton-oldest' $(BIN)/python -m mpt audi
 AUDIT_BASELINE := perf/baselines/audit-sm_90.json
 REV ?= HEAD
 
-.PHONY: demo lint test test-suite test-cpu test-emulator test-cuda test-interpreter test-tritons test-formats
-.PHONY: test-thorough test-oldest test-slow audit-gate audit-baseline audit-blackwell perf perf-gate gpu-check
+.PHONY: demo lint test test-cpu test-emulator test-cuda test-interpreter test-formats
+.PHONY: test-triton-oldest test-triton-newest test-thorough oldest-environment test-oldest test-slow
+.PHONY: audit-gate audit-baseline audit-blackwell perf perf-gate gpu-check
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -52,10 +53,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 test:
-	$(MAKE) $(TWO_AT_ONCE) lint audit-gate test-tritons test-interpreter
-	$(MAKE) --no-print-directory test-cpu test-emulator test-cuda
-
-test-suite: test-cpu test-emulator test-interpreter test-cuda
+	$(MAKE) $(TWO_AT_ONCE) test-triton-newest lint test-interpreter
+	$(MAKE) --no-print-directory test-cpu test-cuda
 
 test-cpu: $(VENV)/.dev
 	$(PYTEST) $(TWO_WORKERS) --backend=cpu
@@ -69,9 +68,6 @@ test-interpreter: $(VENV)/.dev
 
 test-cuda: $(VENV)/.dev
 	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then $(PYTEST) --backend=cuda; fi
-
-.PHONY: test-triton-oldest test-triton-newest
-test-tritons: test-triton-oldest test-triton-newest
 
 test-triton-oldest test-triton-newest: test-triton-%: $(VENV)/.dev $(VENV)/triton-%/.done
 	PYTHONPATH='$(abspath $(VENV))/triton-$*' $(PYTEST) --backend=emulator $(KERNEL_TESTS)
@@ -93,21 +89,27 @@ audit-blackwell: $(VENV)/.dev $(VENV)/triton-oldest/.done
 	$(AUDIT) --target sm_100
 	$(AUDIT) --target sm_100 sm_120 --scenario adamw-bf16 adamw-bf16-no-master --candidates
 else
-test-emulator test-interpreter test-cuda test-tritons test-formats audit-gate audit-baseline audit-blackwell:
+test-emulator test-interpreter test-cuda test-triton-oldest test-triton-newest test-formats \
+audit-gate audit-baseline audit-blackwell:
 	@echo "Skipped $@: Triton has wheels for Linux only."
 endif
 
 test-thorough: $(VENV)/.dev
 	$(PYTEST) $(TWO_WORKERS) -m thorough --backend=cpu
-	$(MAKE) --no-print-directory test-emulator PYTEST='$(PYTEST) -m thorough'
+	$(MAKE) --no-print-directory test-emulator SELECT="-m 'not slow'"
 
+oldest-environment:
+	$(MAKE) $(ON_OLDEST) $(VENV)-oldest/.dev
+
+# With the audit's thorough tests, which then read this Triton's machine code.
 test-oldest:
-	$(MAKE) --no-print-directory test-suite VENV=$(VENV)-oldest PINS="'$(OLDEST_TORCH)'"
+	$(MAKE) $(ON_OLDEST) test-cpu test-emulator test-interpreter test-cuda \
+		SELECT="-m 'not slow' -k 'not thorough or audit'"
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow --timeout=1200
 	$(PYTEST) $(TWO_WORKERS) --backend=interpreter
-	$(MAKE) $(TWO_AT_ONCE) test-tritons KERNEL_TESTS='--backend=interpreter $(KERNEL_TESTS)'
+	$(MAKE) $(TWO_AT_ONCE) test-triton-oldest test-triton-newest KERNEL_TESTS='--backend=interpreter $(KERNEL_TESTS)'
 
 perf: $(VENV)/.dev
 	$(PYTEST) perf

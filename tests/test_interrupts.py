@@ -11,7 +11,7 @@ import mpt
 from mpt.kernels.launches import HOST, Launch, Queue
 from tests.contracts.table import TABLE, each_of, find
 from tests.helpers import BF16, FP32, cases, parameter, parameters_of, set_grad
-from tests.interrupts import Scene, all_visits, check_interrupts, last_visits, step_of, visits_of
+from tests.interrupts import Scene, all_visits, check_interrupts, last_visits, step_of
 
 VALUES = torch.tensor([[1.1, -2.3], [3.7, 0.3]])
 _unseen_strides = itertools.count(5)
@@ -170,32 +170,9 @@ ORDINARY_STEPS = {
 }
 
 
-@cache
-def lines_of_ordinary_steps():
-    for build in ORDINARY_STEPS.values():
-        build().call()  # compiles the kernels
-    return {line for build in ORDINARY_STEPS.values() for line in visits_of(build().call)}
-
-
-def beyond_an_ordinary_step(visits):
-    """Each line that an ordinary step does not reach, and one in eight of the others. The thorough tests try all."""
-    tried = lines_of_ordinary_steps()
-    return [(line, visit) for k, (line, visit) in enumerate(last_visits(visits)) if line not in tried or k % 8 == 0]
-
-
 @cases("build", ORDINARY_STEPS)
 def test_an_interrupt_at_each_line_of_an_ordinary_step(build):
     check_interrupts(build, last_visits)
-
-
-@cases("build", CALLS)
-def test_an_interrupt_at_each_further_line_of_other_calls(build):
-    check_interrupts(build, beyond_an_ordinary_step)
-
-
-@each_of(ROWS)
-def test_an_interrupt_at_each_further_line_of_other_steps(row):
-    check_interrupts(partial(step_of, row), beyond_an_ordinary_step)
 
 
 @pytest.mark.thorough

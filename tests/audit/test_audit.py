@@ -61,6 +61,7 @@ def test_the_default_step_keeps_every_limit_and_reads_the_same_twice(tmp_path, c
     assert audit(tmp_path, *arguments) == (0, text)
 
 
+@pytest.mark.thorough
 def test_amd_code_is_read_too():
     kernels = survey.survey("gfx942", {"step": scenarios.step(mpt.SGD, torch.float32)}).kernels
     for name, misaligned_state in (("measure_fp32", None), (f"update_{SGD.name}", 128)):
@@ -77,6 +78,7 @@ def test_a_lost_alignment_hint_narrows_the_readings_and_fails_the_command(tmp_pa
     assert f"{UPDATE}: the aligned path moves fp32 values 32 bits at a time" in capsys.readouterr().err
 
 
+@pytest.mark.thorough
 def test_a_forced_spill_is_found(monkeypatch):
     unchecked = {"step": scenarios.SCENARIOS["adamw-bf16-unchecked"]}
     survey.survey("sm_90", unchecked)  # decide keeps this compilation
@@ -89,11 +91,13 @@ def test_a_forced_spill_is_found(monkeypatch):
 LEAN = ("--scenario", "adamw-bf16-no-master")
 
 
+@pytest.mark.thorough
 def test_nothing_is_fused_on_blackwell(tmp_path, capsys):
     assert audit(tmp_path, "--target", "sm_100", "sm_120", *LEAN)[0] == 0
     assert "No multiply and add are fused on sm_100, sm_120" in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_a_fused_multiply_add_fails_the_command(tmp_path, monkeypatch, capsys):
     unchecked = ("--target", "sm_80", "--scenario", "adamw-bf16-unchecked")
     survey.survey("sm_80", {"step": scenarios.SCENARIOS[unchecked[-1]]})  # decide keeps this compilation
@@ -119,6 +123,7 @@ def test_a_setting_of_tritons_that_prevents_the_remedy_is_named(monkeypatch):
         assert contraction.unpaired_ptx_file(binary) is None
 
 
+@pytest.mark.thorough
 def test_a_rule_with_many_moments_and_sums_does_not_spill():
     class Large(mpt.Optimizer):
         moments = tuple("abcdef")
@@ -139,6 +144,7 @@ OTHER_TARGETS = {f"sm_{arch}": standin.GPUTarget("cuda", arch, 32) for arch in (
 
 
 @pytest.mark.parametrize(("target", "cap"), [("sm_70", None), ("sm_75", 80), ("sm_86", 80), ("sm_89", 80)])
+@pytest.mark.thorough
 def test_the_clamped_update_spills_on_no_other_nvidia_gpu(target, cap, monkeypatch):
     monkeypatch.setattr(standin, "TARGETS", standin.TARGETS | OTHER_TARGETS)
     with standin.standing_in(driver := standin.StandInDriver(target)):
@@ -201,6 +207,7 @@ def test_a_second_stream_and_a_general_order_have_their_own_instruction_limits(s
         assert len(list(limits.kernel_faults(kernel))) == faults
 
 
+@pytest.mark.thorough
 def test_second_readings_tile_shapes_and_kernels_that_only_write_are_read():
     names = ("norm-3-bf16", "clip-adaptive-bf16", "zero-bf16")
     reading = survey.survey("sm_90", {name: scenarios.SCENARIOS[name] for name in names})
@@ -212,6 +219,7 @@ def test_second_readings_tile_shapes_and_kernels_that_only_write_are_read():
     assert paths_of["update_zero_bf16_bf16_plain"]["aligned"].half_bits == 64
 
 
+@pytest.mark.thorough
 def test_8_bit_moments_are_read_apart_from_the_16_bit_streams():
     reading = survey.survey("sm_90", {"adamw": scenarios.SCENARIOS["adamw-bf16-int8-moments"]})
     assert list(limits.broken({"sm_90": reading})) == []
@@ -219,6 +227,7 @@ def test_8_bit_moments_are_read_apart_from_the_16_bit_streams():
     assert [(path.half_bits, path.byte_bits) for path in found.values()] == [(128, 64)] * 2
 
 
+@pytest.mark.thorough
 def test_the_scenarios_reach_every_rule_and_format(monkeypatch):
     def noting(specs, prepare):
         return lambda tables, spec, span: specs.append(spec) or prepare(tables, spec, span)

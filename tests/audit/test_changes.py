@@ -6,7 +6,7 @@ import pytest
 
 from tests.audit.scripts import AUDITS_SCRIPTS, HERE, audit
 
-pytestmark = AUDITS_SCRIPTS
+pytestmark = [*AUDITS_SCRIPTS, pytest.mark.thorough]
 
 
 @pytest.fixture(scope="module")

@@ -39,6 +39,7 @@ def trained(make_ours, make_theirs, shapes=SHAPES, dtype=torch.float64):
     ]
 
 
+@pytest.mark.thorough
 def test_came_is_its_authors(example):
     options = {**OPTIONS, "betas": (0.9, 0.95, 0.99), "clip_threshold": 0.9}
     for _, found, expected in trained(lambda p: example.CAME(p, **options), lambda p: came_pytorch.CAME(p, **options)):
@@ -61,11 +62,13 @@ def adam_mini_pairs(example, **options):
     return trained(ours, authors_adam_mini, (*SHAPES, (37,)))
 
 
+@pytest.mark.thorough
 def test_adam_mini_is_its_authors(example):
     for _, found, expected in adam_mini_pairs(example):
         assert_near(found, expected)
 
 
+@pytest.mark.thorough
 def test_adam_mini_with_8_bit_moments_stays_within_a_few_percent(example):
     errors = [(a - b).norm() / (b - start).norm() for start, a, b in adam_mini_pairs(example, state_dtype=torch.int8)]
     assert 1e-3 < max(errors) < 0.05

@@ -226,6 +226,7 @@ def benchmark(functions, reference, repeats, device):
 }
 
 
+@pytest.mark.thorough
 def test_pytest_suites_take_turns_and_leave_the_repository_as_it_was(repository, tmp_path, monkeypatch):
     monkeypatch.setenv("EVENTS", str(tmp_path / "events"))
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # pytest-benchmark would time nothing
@@ -244,6 +245,7 @@ def test_pytest_suites_take_turns_and_leave_the_repository_as_it_was(repository,
     assert sides == ["base", "new"] * 8  # although one side needed longer for "a"
 
 
+@pytest.mark.thorough
 def test_mpt_benchmark_scripts_take_turns(repository, tmp_path, monkeypatch):
     monkeypatch.setenv("EVENTS", str(tmp_path / "events"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

@@ -36,6 +36,7 @@ def run_job(repository, tmp_path):
     return run
 
 
+@pytest.mark.thorough
 def test_without_a_gpu_the_timing_job_fails_and_says_why(repository, run_job):
     repository.commit(FILES)
     repository.commit({"README": ""})

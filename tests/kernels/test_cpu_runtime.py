@@ -106,6 +106,7 @@ step_in_a_child()
     assert python(code).split() == ["-1.0", "0"] * (2 if sys.platform == "linux" else 1)
 
 
+@pytest.mark.thorough
 def test_numba_without_its_compiler_is_refused_by_name():
     with pytest.raises(AssertionError, match=r"RuntimeError: NUMBA_DISABLE_JIT is set.*unset it"):
         forked_python(ADD, NUMBA_DISABLE_JIT=1)
@@ -128,6 +129,7 @@ def test_cache_is_used_survives_damage_and_follows_the_helpers(install):
     assert run()[0] == "1.25"
 
 
+@pytest.mark.thorough
 def test_an_edited_rule_does_not_find_the_kernels_of_its_namesake(tmp_path):
     code = """
 import torch, mpt
@@ -158,6 +160,7 @@ def test_variants_share_a_helper_only_if_the_constants_that_it_reads_are_the_sam
     assert len(set(keys)) == len(variants) - 1
 
 
+@pytest.mark.thorough
 def test_runs_with_nowhere_to_cache(install):
     # Files in the folders' places stop root too, which permissions do not.
     (install / "mpt/kernels/cpu/__pycache__").touch()

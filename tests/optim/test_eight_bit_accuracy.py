@@ -67,6 +67,7 @@ def test_adams_step_is_near_fp32s(name):
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.thorough
 def test_outliers_leave_every_rule_its_size_and_direction(name):
     kind, options = RULES[name]
     exact, coded = steps(kind, STREAMS["1 in 32 is 1000x"], 40, **options)
@@ -139,6 +140,7 @@ def adopt(w, g, state, hp, step):
         "RMSprop": (mpt.RMSprop, {"momentum": 0.9}),
     },
 )
+@pytest.mark.thorough
 def test_a_momentum_of_normalised_gradients_is_near_fp32s(kind, options):
     scales = 10 ** (3 * torch.rand(ELEMENTS) - 1.5)
     exact, coded = steps(kind, lambda t: scales, 200, **options)
