@@ -20,6 +20,7 @@ SCRIPT_LEGEND = """\
 bytes: of the tensors that kernels and operators are given. atomics: statements x programs. waits: of the host.
 regs, spill: registers and spilled bytes for each thread. shared: bytes for each program. instr: instructions.
 Under a kernel, its accesses to global memory: instructions x bits for each thread. 128 bits is fully vectorised.
+An access is not listed again under a later variant that has it at the same width.
 No kernel was executed, so a comparison that has passed proves nothing."""
 
 
