@@ -90,11 +90,6 @@ class Sums:
             )
 
     def accumulate(self, params: ParamList) -> None:
-        if transfer.is_capturing(params.home):
-            raise RuntimeError(
-                "accumulate() cannot be captured in a CUDA graph, whose replays would overwrite the sums; "
-                "call it outside the graph, or let micro-batches add up in .grad"
-            )
         if self._replica_group is None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             self._check_no_replicas(params)
         frameworks.wait_for_fsdp_gradients(params.tensors)
@@ -118,6 +113,11 @@ class Sums:
 
     def _add(self, refs: Sequence[ParamRef]) -> None:
         """Adds each `.grad` and frees it, all or none. The first is copied, so no pass has to clear the sums."""
+        if any(map(transfer.is_capturing, {ref.weight.device for ref in refs})):
+            raise RuntimeError(
+                "accumulate() and replica_group cannot be used with a CUDA graph, whose replays would not know when "
+                "the sums begin anew; let micro-batches add up in .grad, or capture nothing"
+            )
         given = [ref for ref in refs if ref.param.grad is not None]
         if given and self._closed:
             raise RuntimeError(

@@ -98,6 +98,8 @@ class StandIns:
 
     def refuse_backward(self) -> None:
         """A backward pass that the inner optimizer starts gives gradients to the parameters, and none to the leaves."""
+        if torch._C._current_graph_task_id() != -1:  # called from a gradient hook, whose dict is being walked
+            return
         for param in self.leaves:
             if param.requires_grad and param.is_leaf:
                 frameworks.post_accumulate_grad_hooks(param)[self] = _refuse_gradient

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -232,6 +233,7 @@ class MasterOptimizer(FusedOptimizer):
             yield
             return
         if writes:
+            shards.wait_for_uploads(self._stand_ins.leaves)
             self._refresh_masters()
         self._enter()
         optimizers = [self._inner, *filter(_is_optimizer, vars(self._inner).values())]
@@ -313,10 +315,14 @@ class MasterOptimizer(FusedOptimizer):
             self._stand_ins.on_first_grad_access(widen)
             result = method(*args, **kwargs)
             is_edited = any(found != grads.get(param) for param, found in self._pass_on_zeros().items())
-            if is_edited and masters == self._master_fingerprints():
-                raise RuntimeError(
-                    f"{method.__name__}() edits gradients for a later step, but MasterOptimizer gives each call fresh "
-                    "fp32 copies, so the edit would be lost; edit the model's gradients, or clip with max_grad_norm"
+            # All ranks take the masters' norms, edited or not. A step of size 0 looks like no step, so this only warns.
+            if masters and masters == self._master_fingerprints() and is_edited:
+                warnings.warn(
+                    f"{method.__name__}() edits gradients and moves no weight. MasterOptimizer gives each call fresh "
+                    "fp32 copies, so a later step does not see the edit; edit the model's gradients, or clip with "
+                    "max_grad_norm",
+                    RuntimeWarning,
+                    stacklevel=3,
                 )
         return self._block(result) if isinstance(result, contextlib.ContextDecorator) else result
 

@@ -170,9 +170,9 @@ def after_unscaling(model, opt):
     opt.step()
 
 
-def in_a_graph(model, opt):
+def in_a_graph(call):
     with mock.patch("mpt.engine.transfer.is_capturing", return_value=True):
-        opt.accumulate()
+        call()
 
 
 @cases(
@@ -180,7 +180,8 @@ def in_a_graph(model, opt):
     {
         "GradScaler": (torchs_scaler, "use mpt.LossScaler"),
         "in_backward": (lambda model, opt: opt.in_backward().__enter__(), "ordinary step"),
-        "graph": (in_a_graph, "outside the graph"),
+        "captured": (lambda model, opt: in_a_graph(opt.accumulate), "add up in .grad"),
+        "captured-step": (lambda model, opt: in_a_graph(opt.step), "add up in .grad"),
         "late": (after_unscaling, "before unscale_"),
     },
 )

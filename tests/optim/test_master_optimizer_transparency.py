@@ -291,9 +291,9 @@ def test_sam_takes_each_of_its_gradients_from_sums():
 
 
 @pytest.mark.parametrize(("method", "grad"), [("halve", 0.25), ("guess", None)])
-def test_a_method_that_only_edits_the_gradients_is_refused(method, grad):
+def test_a_method_that_only_edits_the_gradients_gets_a_warning(method, grad):
     opt = mpt.MasterOptimizer(Curious, [parameter([1.0], "cpu", BF16, grad=grad)], lr=1.0)
-    with pytest.raises(RuntimeError, match=rf"{method}\(\) edits gradients"):
+    with pytest.warns(RuntimeWarning, match=rf"{method}\(\) edits gradients"):
         getattr(opt, method)()
 
 
