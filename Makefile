@@ -53,7 +53,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 test:
-	$(MAKE) $(TWO_AT_ONCE) test-triton-newest lint test-interpreter
+	$(MAKE) $(TWO_AT_ONCE) lint test-interpreter
 	$(MAKE) --no-print-directory test-cpu test-cuda
 
 test-cpu: $(VENV)/.dev
@@ -74,7 +74,7 @@ test-triton-oldest test-triton-newest: test-triton-%: $(VENV)/.dev $(VENV)/trito
 
 # On the oldest Triton they are part of test-oldest, whose torch brings that one.
 test-formats:
-	$(MAKE) --no-print-directory test-triton-newest KERNEL_TESTS='$(FORMAT_TESTS)'
+	$(MAKE) --no-print-directory test-triton-newest KERNEL_TESTS='$(KERNEL_TESTS) $(FORMAT_TESTS)'
 
 audit-gate: $(VENV)/.dev $(VENV)/triton-oldest/.done
 	$(AUDIT) --target sm_90 --json $(VENV)/audit.json > /dev/null
@@ -101,10 +101,10 @@ test-thorough: $(VENV)/.dev
 oldest-environment:
 	$(MAKE) $(ON_OLDEST) $(VENV)-oldest/.dev
 
-# With the audit's thorough tests, which then read this Triton's machine code.
+# With those thorough tests that read this Triton's machine code.
 test-oldest:
 	$(MAKE) $(ON_OLDEST) test-cpu test-emulator test-interpreter test-cuda \
-		SELECT="-m 'not slow' -k 'not thorough or audit'"
+		SELECT="-m 'not slow' -k 'not thorough or audit or test_faults or test_launches or tuning'"
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow --timeout=1200

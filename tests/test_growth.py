@@ -51,6 +51,7 @@ def for_each(method):
     },
 )
 @cases("groups", {"one-group": list, "a-group-each": lambda model: [{"params": [p]} for p in model]})
+@pytest.mark.thorough
 def test_work_is_linear_in_the_number_of_parameters(work, stepped, groups):
     def lines(count):
         model = torch.nn.ParameterList(parameter([1.0, 2.0], "cpu", BF16, grad=1.0) for _ in range(count))

@@ -82,6 +82,7 @@ def test_a_narrowed_load_fails_the_gate_at_its_line(base, target, gate, tmp_path
     assert gate(base, narrowed, "--threshold", "1000%") == (1, [failure])
 
 
+@pytest.mark.thorough
 def test_a_new_spill_fails_the_gate(base, target, gate, tmp_path):
     few_registers = "waves_per_eu=8" if target == "gfx942" else "maxnreg=24"
     spilling = audit_example(tmp_path, target, ("num_warps=4", f"num_warps=1, {few_registers}"), ("2048", "4096"))
@@ -222,6 +223,7 @@ def test_every_way_to_global_memory_is_read(instruction, expected):
 
 
 @pytest.mark.parametrize("name", ["sm_90", pytest.param("sm_80", marks=SLOW), pytest.param("sm_100", marks=SLOW)])
+@pytest.mark.thorough
 def test_every_configuration_of_a_matrix_product_is_read(name, tmp_path, capsys):
     kernels = audit_beside_cuobjdump(HERE / "matmul.py", tmp_path, name)
     assert {key: bool(kernel["occupancy"]) for key, kernel in kernels.items()} == {

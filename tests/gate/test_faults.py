@@ -43,6 +43,7 @@ def launch_once_more(monkeypatch):
         (launch_once_more, f"{SCENARIO}: launches"),
     ],
 )
+@pytest.mark.thorough
 def test_a_planted_fault_fails_the_gate(sound_audit, tmp_path, monkeypatch, capsys, plant, finding):
     base, new = tmp_path / "base.json", tmp_path / "new.json"
     base.write_text(sound_audit)

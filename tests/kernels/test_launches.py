@@ -63,6 +63,7 @@ def test_a_rules_reductions_add_three_launches_however_many_tensors(launches):
     ]
 
 
+@pytest.mark.thorough
 def test_every_kernel_compiles_for_sm_90_and_variants_stay_apart(launches):
     scenario.train(measure=True)
     scaler, opt = mpt.LossScaler(), mpt.AdamW(with_gradients(2))

@@ -15,6 +15,7 @@ def test_triton_updates_match_the_cpu_back_end_bit_for_bit(device):
     assert scenario.train(device) == python("from tests import scenario; print(scenario.train())", **ON_NUMBA)
 
 
+@pytest.mark.thorough
 def test_a_cpu_without_vector_or_fp16_instructions_gives_the_same_bits(tmp_path):
     code = """
 import torch, mpt

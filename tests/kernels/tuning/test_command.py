@@ -63,6 +63,7 @@ def test_mpt_tune_covers_the_clips(monkeypatch, driver, clock):
     assert tuned == {f"measure_{name}" for name in measures} | {f"update_{name}" for name in updates}
 
 
+@pytest.mark.thorough
 def test_mpt_tune_times_the_reductions_too_and_a_step_then_times_nothing(driver, clock, capsys):
     assert cli.main(["tune", "--optimizer", "lamb", "rmsprop", "--dtype", "fp32"]) == 0
     printed, trials_run = capsys.readouterr().out, clock.trials
